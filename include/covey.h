@@ -1,0 +1,341 @@
+/* covey: train many small models at once.
+ *
+ * Describe one model as a graph, compile it to a plan, and give a fleet one task per member.
+ * examples/fleet.c does all three.
+ *
+ * No function prints or ends the process. Structs may gain fields whose zero value changes
+ * nothing, so fill them with designated initialisers. Tensors are row-major float32. A pointer
+ * argument is read only during the call unless its comment says otherwise. */
+#ifndef COVEY_H
+#define COVEY_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define COVEY_API __attribute__((visibility("default")))
+
+/* ---- Errors and the machine ---- */
+
+typedef enum covey_status {
+    COVEY_OK,
+    COVEY_INVALID,   /* a bad argument, shape or label */
+    COVEY_NO_MEMORY, /* an allocation failed, or would not fit */
+    COVEY_SYSTEM,    /* the operating system refused, for instance a thread */
+    COVEY_RUNNING,   /* covey_fleet_wait timed out */
+    COVEY_CANCELLED,
+} covey_status;
+
+/* Why this thread's latest failed call failed. Valid until its next failure. */
+COVEY_API const char *covey_last_error(void);
+
+/* Cores that the affinity mask and the cgroup quota allow; at least 1. */
+COVEY_API int covey_available_cores(void);
+
+/* Bytes that can be allocated without swapping or passing a cgroup limit; INT64_MAX if unknown. */
+COVEY_API int64_t covey_available_memory(void);
+
+/* ---- Graphs ---- */
+
+#define COVEY_MAX_RANK 8
+
+typedef struct covey_shape {
+    int rank;
+    int64_t dims[COVEY_MAX_RANK]; /* each at least 1 */
+} covey_shape;
+
+typedef struct covey_graph covey_graph;
+
+/* A tensor in a graph. COVEY_NONE stands for an absent optional argument, and is what a builder
+ * returns on failure. The first failure sticks: later builders do nothing, and covey_graph_status
+ * and covey_plan_create report it, so a model needs one check only. */
+typedef int32_t covey_value;
+#define COVEY_NONE 0
+
+COVEY_API covey_status covey_graph_create(covey_graph **graph);
+COVEY_API void covey_graph_destroy(covey_graph *graph);
+COVEY_API covey_status covey_graph_status(const covey_graph *graph);
+COVEY_API covey_shape covey_shape_of(const covey_graph *graph, covey_value value);
+
+/* One batch of a feed's next column; dims[0] is the batch size. */
+COVEY_API covey_value covey_input(covey_graph *graph, covey_shape shape);
+/* A member's next covey_state. Parameters are trained; buffers are not. */
+COVEY_API covey_value covey_parameter(covey_graph *graph, covey_shape shape);
+COVEY_API covey_value covey_buffer(covey_graph *graph, covey_shape shape);
+/* A number that all members share. For one that differs, use a buffer of rank 0. */
+COVEY_API covey_value covey_constant(covey_graph *graph, float number);
+
+typedef enum covey_function {
+    /* One operand. */
+    COVEY_NEG,
+    COVEY_ABS,
+    COVEY_SQRT,
+    COVEY_EXP,
+    COVEY_LOG,
+    COVEY_LOG1P,
+    COVEY_SIN,
+    COVEY_COS,
+    COVEY_RELU,
+    COVEY_GELU,
+    COVEY_GELU_TANH,
+    COVEY_SILU,
+    COVEY_TANH,
+    COVEY_SIGMOID,
+    COVEY_SOFTPLUS,
+    COVEY_TRUNC,
+    /* Two operands, which broadcast. Comparisons give 1 or 0. */
+    COVEY_ADD,
+    COVEY_SUB,
+    COVEY_MUL,
+    COVEY_DIV,
+    COVEY_POW,
+    COVEY_MAXIMUM,
+    COVEY_MINIMUM,
+    COVEY_LEAKY_RELU, /* x, slope */
+    COVEY_LESS,
+    COVEY_LESS_EQUAL,
+    COVEY_EQUAL,
+} covey_function;
+
+COVEY_API covey_value covey_unary(covey_graph *graph, covey_function function, covey_value x);
+COVEY_API covey_value covey_binary(covey_graph *graph, covey_function function, covey_value a,
+                                   covey_value b);
+COVEY_API covey_value covey_where(covey_graph *graph, covey_value condition, covey_value yes,
+                                  covey_value no);
+
+typedef enum covey_reduction {
+    COVEY_SUM,
+    COVEY_MEAN,
+    COVEY_PRODUCT,
+    COVEY_MAX,       /* ties share the gradient */
+    COVEY_MAX_FIRST, /* one axis; the first of a tie takes the gradient */
+    COVEY_LOG_SUM_EXP,
+    COVEY_NORM, /* Euclidean */
+} covey_reduction;
+
+/* Bit i of `axes` selects axis i, which stays in the result with size 1. */
+COVEY_API covey_value covey_reduce(covey_graph *graph, covey_reduction reduction, covey_value x,
+                                   unsigned axes);
+COVEY_API covey_value covey_softmax(covey_graph *graph, covey_value x, int axis);
+COVEY_API covey_value covey_log_softmax(covey_graph *graph, covey_value x, int axis);
+
+COVEY_API covey_value covey_reshape(covey_graph *graph, covey_value x, covey_shape shape);
+COVEY_API covey_value covey_expand(covey_graph *graph, covey_value x, covey_shape shape);
+/* Axis i of the result is axis axes[i] of x. */
+COVEY_API covey_value covey_permute(covey_graph *graph, covey_value x, const int *axes);
+/* `count` entries along `axis`, from `start`, `step` apart; a negative step runs backwards. */
+COVEY_API covey_value covey_slice(covey_graph *graph, covey_value x, int axis, int64_t start,
+                                  int64_t count, int64_t step);
+COVEY_API covey_value covey_cat(covey_graph *graph, const covey_value *parts, int count, int axis);
+/* x, with no gradient flowing back. */
+COVEY_API covey_value covey_detach(covey_graph *graph, covey_value x);
+
+/* a [M, K] times b [K, N], or a [B, M, K] times b [B, K, N], plus an optional bias [N]. */
+COVEY_API covey_value covey_matmul(covey_graph *graph, covey_value a, covey_value b,
+                                   covey_value bias);
+/* x [N, in], weight [out, in], optional bias [out]. */
+COVEY_API covey_value covey_linear(covey_graph *graph, covey_value x, covey_value weight,
+                                   covey_value bias);
+
+/* Pairs are (height, width). A stride, dilation or group count of 0 means PyTorch's default. */
+typedef struct covey_conv {
+    int stride[2], padding[2], dilation[2];
+    int groups;
+} covey_conv;
+
+/* x [N, C, H, W], weight [O, C / groups, KH, KW], optional bias [O]. */
+COVEY_API covey_value covey_conv2d(covey_graph *graph, covey_value x, covey_value weight,
+                                   covey_value bias, covey_conv options);
+
+typedef struct covey_pool {
+    int size[2]; /* of the window; of the output if adaptive */
+    int stride[2], padding[2], dilation[2];
+    int divisor; /* averages: replaces the window's size if not 0 */
+    bool adaptive, ceil_mode;
+    bool exclude_padding; /* averages: count real pixels only */
+} covey_pool;
+
+/* x [N, C, H, W]. The first of tied maxima, in row order, takes the gradient. */
+COVEY_API covey_value covey_max_pool2d(covey_graph *graph, covey_value x, covey_pool options);
+COVEY_API covey_value covey_avg_pool2d(covey_graph *graph, covey_value x, covey_pool options);
+
+typedef struct covey_norm {
+    covey_value weight, bias;              /* [C], optional */
+    covey_value running_mean, running_var; /* [C] buffers; optional when training */
+    covey_value momentum, eps;             /* rank 0; by default 0.1 and 1e-5 */
+    bool training;                         /* use the batch's statistics, and move the buffers */
+} covey_norm;
+
+/* x [N, C, ...]. */
+COVEY_API covey_value covey_batch_norm(covey_graph *graph, covey_value x, covey_norm options);
+
+/* 1 with the given probability, else 0; drawn anew for each member, step and call. */
+COVEY_API covey_value covey_bernoulli(covey_graph *graph, covey_shape shape,
+                                      covey_value probability);
+COVEY_API covey_value covey_dropout(covey_graph *graph, covey_value x, covey_value rate);
+
+typedef enum covey_loss_kind {
+    COVEY_CROSS_ENTROPY, /* output [N, C, ...]; target labels [N, ...], or as output */
+    COVEY_NLL,           /* output [N, C, ...]; target labels [N, ...] */
+    COVEY_MSE,           /* these five: output and target of one shape */
+    COVEY_L1,
+    COVEY_HUBER,
+    COVEY_BCE,
+    COVEY_BCE_WITH_LOGITS,
+} covey_loss_kind;
+
+typedef enum covey_loss_reduction {
+    COVEY_LOSS_MEAN,
+    COVEY_LOSS_SUM,
+    COVEY_LOSS_EACH,
+} covey_loss_reduction;
+
+typedef struct covey_loss_options {
+    covey_loss_reduction reduction;
+    covey_value weight;          /* per class; for the last five kinds, per element */
+    covey_value positive_weight; /* COVEY_BCE_WITH_LOGITS */
+    covey_value smoothing;       /* COVEY_CROSS_ENTROPY; rank 0 */
+    covey_value delta;           /* COVEY_HUBER; rank 0, by default 1 */
+    bool ignores;                /* whether rows labelled ignore_index are left out */
+    int64_t ignore_index;
+} covey_loss_options;
+
+/* A label out of range, or a BCE target outside [0, 1], fails its step before anything changes. */
+COVEY_API covey_value covey_loss(covey_graph *graph, covey_loss_kind kind, covey_value output,
+                                 covey_value target, covey_loss_options options);
+
+/* ---- Plans ---- */
+
+/* A compiled graph. It never changes, does not refer to its graph, and serves any number of
+ * members and fleets at once. */
+typedef struct covey_plan covey_plan;
+
+typedef struct covey_plan_options {
+    covey_value loss;           /* one element, to minimise; COVEY_NONE only infers */
+    const covey_value *outputs; /* copied out by each step, before its update */
+    int output_count;
+    bool checks_only; /* only check labels and targets: vets a data set before training on it */
+} covey_plan_options;
+
+typedef struct covey_plan_info {
+    /* "avx2", "portable" or "reference": the best that the processor has, unless the environment
+     * variable COVEY_KERNELS names another. Static storage. */
+    const char *kernels;
+    int64_t bytes; /* working memory, per member in flight */
+    int passes;    /* kernel calls in a step */
+} covey_plan_info;
+
+COVEY_API covey_status covey_plan_create(covey_plan **plan, const covey_graph *graph,
+                                         covey_plan_options options);
+COVEY_API void covey_plan_destroy(covey_plan *plan);
+COVEY_API covey_plan_info covey_plan_describe(const covey_plan *plan);
+/* Whether state number `state` gets a gradient. One that does not is never updated or decayed. */
+COVEY_API bool covey_plan_trains(const covey_plan *plan, int state);
+
+/* ---- Data ---- */
+
+typedef enum covey_dtype {
+    COVEY_FLOAT32,
+    COVEY_FLOAT64,
+    COVEY_INT64,
+    COVEY_INT32,
+    COVEY_UINT8,
+} covey_dtype;
+
+/* Read in place, and converted to float32 a batch at a time. */
+typedef struct covey_column {
+    const void *data;
+    covey_dtype dtype;
+    covey_shape shape;      /* dims[0] counts the rows */
+    const int64_t *strides; /* in elements; NULL for row-major */
+} covey_column;
+
+/* With batch size B, step s reads the rows at positions first + s * B onwards of the order.
+ * Tasks that point to one feed share the work of gathering its batches. */
+typedef struct covey_feed {
+    const covey_column *columns; /* one per covey_input */
+    int column_count;
+    const int64_t *rows; /* optional: only these rows, so that subsets need no copy */
+    int64_t row_count;
+    int64_t first;
+    bool shuffle; /* the order is covey_shuffle's, not 0, 1, 2, ... */
+    uint64_t seed, epoch;
+} covey_feed;
+
+/* Writes positions first to first + count - 1 of a permutation of 0 to rows - 1. */
+COVEY_API covey_status covey_shuffle(int64_t *order, int64_t first, int64_t count, int64_t rows,
+                                     uint64_t seed, uint64_t epoch);
+
+/* ---- Fleets ---- */
+
+typedef enum covey_algorithm { COVEY_SGD, COVEY_ADAM, COVEY_RMSPROP } covey_algorithm;
+
+/* One parameter group's settings, with the meanings that torch.optim gives them. */
+typedef struct covey_optimizer {
+    covey_algorithm algorithm;
+    bool maximize, nesterov, amsgrad, centered;
+    bool decoupled; /* weight decay as in AdamW */
+    double lr, weight_decay, eps;
+    double momentum; /* Adam: beta1 */
+    double decay;    /* of the squares. Adam: beta2; RMSprop: alpha */
+    double dampening;
+} covey_optimizer;
+
+/* A parameter or buffer of one member. Optimizer state starts at zero, has the size of `data`,
+ * and may be NULL where the settings do not use it. */
+typedef struct covey_state {
+    float *data;
+    float *momentum; /* the momentum buffer; Adam: exp_avg */
+    float *squares;  /* Adam: exp_avg_sq; RMSprop: square_avg */
+    float *extra;    /* AMSGrad: max_exp_avg_sq; centered RMSprop: grad_avg */
+    float *updates;  /* one number, which counts them. SGD counts those that used momentum */
+    float *gradient; /* optional: receives each step's gradient, before clipping */
+    int group;       /* index into the task's optimizers */
+} covey_state;
+
+/* Some steps of one member. No two tasks of a run may write to the same memory. */
+typedef struct covey_task {
+    const covey_plan *plan;
+    const covey_feed *feed;
+    int64_t steps;
+    const covey_state *states; /* one per covey_parameter and covey_buffer, in order */
+    int state_count;
+    int group_count;
+    const covey_optimizer *optimizers; /* [group_count], or [steps][group_count] if scheduled */
+    bool scheduled;
+    double clip_norm;      /* the largest norm of all gradients together; 0 for no limit */
+    uint64_t seed, stream; /* random draws are a function of these and the step's number */
+    uint64_t first_step;   /* the number of this task's first step */
+    float *const *outputs; /* per plan output, room for [steps] of it */
+
+    /* Written by covey_fleet_wait, also when it times out. */
+    covey_status status; /* COVEY_INVALID if this task is what failed the run */
+    int64_t steps_done;
+    double loss_sum; /* over the steps done */
+} covey_task;
+
+/* Threads and their working memory. Use one fleet from one thread at a time. */
+typedef struct covey_fleet covey_fleet;
+
+/* Uses at most `threads` threads, and never more than covey_available_cores; 0 for that many. */
+COVEY_API covey_status covey_fleet_create(covey_fleet **fleet, int threads);
+/* Cancels and awaits a run in progress. */
+COVEY_API void covey_fleet_destroy(covey_fleet *fleet);
+
+/* Checks the tasks and starts them in the background; on failure nothing has changed. The tasks
+ * and all that they point to are borrowed until covey_fleet_wait returns other than
+ * COVEY_RUNNING. A task's results depend on neither the threads nor the other tasks. */
+COVEY_API covey_status covey_fleet_start(covey_fleet *fleet, covey_task *tasks, int count);
+/* Waits for the run to end, for at most `seconds` unless that is negative. */
+COVEY_API covey_status covey_fleet_wait(covey_fleet *fleet, double seconds);
+/* Asks the run to end soon. A step is taken whole or not at all. Safe from any thread, and from
+ * a signal handler. */
+COVEY_API void covey_fleet_cancel(covey_fleet *fleet);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,55 @@
+/* A fused kernel of element-wise ops and reductions. It walks its shape in tiles small enough for
+ * the first-level cache, and runs a short program of vector kernels over each. */
+#pragma once
+
+#include "cpu/lower.h"
+
+enum {
+    TILE = 512,                       /* floats */
+    MAX_OPERANDS = 4 * MAX_GROUP,     /* three read and one written by each node */
+    MAX_WHEELS = COVEY_MAX_RANK + 2,
+};
+
+typedef enum operand_role {
+    ROLE_READ,
+    ROLE_WRITE,
+    ROLE_FOLD,
+    ROLE_TEMPORARY,
+} operand_role;
+
+/* A value as the program sees it: a dense tile, in memory or in scratch space. */
+typedef struct operand {
+    operand_role role;
+    covey_value storage;
+    int64_t offset;
+    int64_t row_stride, column_stride;
+    int64_t wheel_strides[MAX_WHEELS];
+    bool in_place; /* its tiles are dense in memory */
+    int scratch;   /* otherwise: which scratch tile holds them */
+
+    /* Folds. */
+    int function;
+    int64_t size;     /* of the result; each part has its own, one after another */
+    bool accumulates; /* tiles in a row fold onto the same elements */
+} operand;
+
+typedef struct instruction {
+    map_kernel vector;
+    float (*scalar)(float a, float b, float c);
+    int result, inputs[3];
+} instruction;
+
+typedef struct loop {
+    const cpu_kernels *kernels;
+    /* Tiles are counted by an odometer. Wheel 0 steps along rows and wheel 1 along columns; the
+     * rest, which turn faster, are the outer axes. So the tile of a per-channel value, gathered or
+     * accumulated, stays the same for long. */
+    int64_t rows, columns, tile_rows, tile_columns;
+    int64_t wheels[MAX_WHEELS], tiles;
+    int wheel_count, parts;
+    int operand_count, instruction_count;
+    instruction instructions[MAX_GROUP];
+    operand operands[];
+} loop;
+
+void run_loop(const void *arguments, const call *c, int first, int end);

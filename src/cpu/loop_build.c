@@ -1,0 +1,242 @@
+/* Compiles a group to a loop: its program, its tiling, and its parts. */
+#include "cpu/loop.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    TURNED_COLUMNS = 32, /* a tile that is transposed on the way needs rows as well as columns */
+    MAX_FOLDING_PARTS = 16,
+    CELLS_PER_PARTIAL = 8, /* partial results may cost this fraction of the pass */
+};
+
+typedef struct builder {
+    covey_shape shape;
+    int operand_count, instruction_count;
+    operand operands[MAX_OPERANDS];
+    placement places[MAX_OPERANDS];
+    covey_value values[MAX_OPERANDS];
+    instruction instructions[MAX_GROUP];
+} builder;
+
+static int add_operand(builder *b, operand_role role, covey_value value, placement place)
+{
+    int i = b->operand_count++;
+    b->operands[i] = (operand){.role = role, .storage = place.storage, .offset = place.offset};
+    b->places[i] = role == ROLE_TEMPORARY ? (placement){0} : place;
+    b->values[i] = value;
+    return i;
+}
+
+static void add_instruction(builder *b, const lowering *l, int function, int result,
+                            const int *inputs)
+{
+    b->instructions[b->instruction_count++] = (instruction){l->kernels->map[function],
+                                                            elementwise_ops[function].scalar,
+                                                            result,
+                                                            {inputs[0], inputs[1], inputs[2]}};
+}
+
+static int operand_for(builder *b, const node *x)
+{
+    for (int i = 0; i < b->operand_count; i++)
+        if (b->values[i] == x->id)
+            return i;
+    return add_operand(b, ROLE_READ, x->id, broadcast_placement(x, &b->shape));
+}
+
+static void add_node(builder *b, const lowering *l, const node *n)
+{
+    int inputs[3];
+    for (int i = 0; i < 3; i++)
+        inputs[i] = operand_for(b, input_of(l->s->graph, n, i < n->input_count ? i : 0));
+    operand_role role = n->op->kind == KIND_REDUCTION ? ROLE_FOLD
+                        : l->s->stored[n->id]         ? ROLE_WRITE
+                                                      : ROLE_TEMPORARY;
+    int result = add_operand(b, role, n->id, broadcast_placement(n, &b->shape));
+    if (role == ROLE_FOLD) {
+        b->operands[result].function = n->attr.function;
+        b->operands[result].size = shape_size(&n->shape);
+    }
+    add_instruction(b, l, n->attr.function, result, inputs);
+}
+
+/* The operand whose memory order the loop follows: the widest, and of those one that is written. */
+static int leading_operand(const builder *b)
+{
+    int leader = 0;
+    int64_t best = 0;
+    for (int i = 0; i < b->operand_count; i++) {
+        int64_t score = 2;
+        for (int axis = 0; axis < b->shape.rank; axis++)
+            score *= b->places[i].strides[axis] ? b->shape.dims[axis] : 1;
+        score += b->operands[i].role == ROLE_WRITE;
+        if (score > best) {
+            best = score;
+            leader = i;
+        }
+    }
+    return leader;
+}
+
+/* Lists the axes that matter, innermost first, merging neighbours that every operand crosses
+ * evenly. A merged axis takes the size of both. */
+static int collapse_axes(int *axes, builder *b)
+{
+    axis_order order = order_of_strides(b->places[leading_operand(b)].strides, &b->shape);
+    int count = 0;
+    for (int at = b->shape.rank - 1; at >= 0; at--) {
+        int axis = order.axes[at], inner = count ? axes[count - 1] : 0;
+        if (b->shape.dims[axis] == 1)
+            continue;
+        bool merges = count > 0;
+        for (int i = 0; merges && i < b->operand_count; i++)
+            merges = b->places[i].strides[axis] == b->places[i].strides[inner] * b->shape.dims[inner];
+        if (merges)
+            b->shape.dims[inner] *= b->shape.dims[axis];
+        else
+            axes[count++] = axis;
+    }
+    return count;
+}
+
+/* If an operand runs across the columns, makes the axis that it runs along the rows. */
+static bool turn_rows(int *axes, int count, const builder *b)
+{
+    for (int i = 0; i < b->operand_count; i++) {
+        if (b->operands[i].role == ROLE_FOLD)
+            continue;
+        const int64_t *strides = b->places[i].strides;
+        for (int at = 1; at < count; at++)
+            if (llabs(strides[axes[0]]) > 1 && strides[axes[at]] == 1) {
+                int axis = axes[at];
+                memmove(axes + 2, axes + 1, sizeof *axes * (size_t)(at - 1));
+                axes[1] = axis;
+                return true;
+            }
+    }
+    return false;
+}
+
+static void choose_tiles(loop *p, builder *b)
+{
+    int axes[COVEY_MAX_RANK] = {0};
+    int count = collapse_axes(axes, b);
+    bool turned = turn_rows(axes, count, b);
+    p->columns = count > 0 ? b->shape.dims[axes[0]] : 1;
+    p->rows = count > 1 ? b->shape.dims[axes[1]] : 1;
+    p->tile_columns = min64(p->columns, turned ? TURNED_COLUMNS : TILE);
+    p->tile_rows = min64(p->rows, TILE / p->tile_columns);
+    p->wheels[0] = ceil_div(p->rows, p->tile_rows);
+    p->wheels[1] = ceil_div(p->columns, p->tile_columns);
+    p->wheel_count = (int)max64(2, count);
+    for (int wheel = 2; wheel < count; wheel++)
+        p->wheels[wheel] = b->shape.dims[axes[count + 1 - wheel]];
+    p->tiles = 1;
+    int fastest = 0;
+    for (int wheel = 0; wheel < p->wheel_count; wheel++) {
+        p->tiles *= p->wheels[wheel];
+        fastest = p->wheels[wheel] > 1 ? wheel : fastest;
+    }
+
+    for (int i = 0; i < b->operand_count; i++) {
+        operand *o = &b->operands[i];
+        const int64_t *strides = b->places[i].strides;
+        o->column_stride = count > 0 ? strides[axes[0]] : 1;
+        o->row_stride = count > 1 ? strides[axes[1]] : 0;
+        o->wheel_strides[0] = o->row_stride * p->tile_rows;
+        o->wheel_strides[1] = o->column_stride * p->tile_columns;
+        for (int wheel = 2; wheel < count; wheel++)
+            o->wheel_strides[wheel] = strides[axes[count + 1 - wheel]];
+        bool dense = o->column_stride == 1 &&
+                     (p->tile_rows == 1 ||
+                      (o->row_stride == p->columns && p->tile_columns == p->columns));
+        o->in_place = dense && (o->role == ROLE_READ || o->role == ROLE_WRITE);
+        o->accumulates = p->tiles > 1 && o->wheel_strides[fastest] == 0;
+    }
+}
+
+static bool is_read_after(const builder *b, int i, int position)
+{
+    for (int at = position + 1; at < b->instruction_count; at++)
+        for (int k = 0; k < 3; k++)
+            if (b->instructions[at].inputs[k] == i)
+                return true;
+    return false;
+}
+
+/* A temporary takes over the tile of one that is no longer read, so few tiles are in use. */
+static void assign_scratch(builder *b)
+{
+    int used = 0;
+    bool handed_on[MAX_OPERANDS] = {false};
+    for (int i = 0; i < b->operand_count; i++)
+        if (b->operands[i].role != ROLE_TEMPORARY && !b->operands[i].in_place)
+            b->operands[i].scratch = used++;
+    for (int at = 0; at < b->instruction_count; at++) {
+        int result = b->instructions[at].result, spent = 0;
+        if (b->operands[result].role != ROLE_TEMPORARY)
+            continue;
+        while (spent < result && (b->operands[spent].role != ROLE_TEMPORARY || handed_on[spent] ||
+                                  is_read_after(b, spent, at)))
+            spent++;
+        handed_on[spent] = spent < result;
+        b->operands[result].scratch = spent < result ? b->operands[spent].scratch : used++;
+    }
+}
+
+/* `g` is needed only if there are folds. */
+static void emit(lowering *l, builder *b, group *g)
+{
+    int64_t cells = shape_size(&b->shape), folded = 0;
+    for (int i = 0; i < b->operand_count; i++)
+        folded += b->operands[i].size;
+    loop header = {.kernels = l->kernels,
+                   .operand_count = b->operand_count,
+                   .instruction_count = b->instruction_count};
+    choose_tiles(&header, b);
+    assign_scratch(b);
+    double work = (double)cells * (b->instruction_count + 1) * ELEMENT_WORK;
+    header.parts = parts_for(work, header.tiles);
+    if (folded)
+        header.parts = (int)clamp64(min64(header.parts, MAX_FOLDING_PARTS), 1,
+                                    cells / folded / CELLS_PER_PARTIAL);
+
+    size_t operand_bytes = sizeof(operand) * (size_t)b->operand_count;
+    loop *p = add_pass(l, run_loop, sizeof *p + operand_bytes, header.parts, work);
+    if (!p)
+        return;
+    *p = header;
+    memcpy(p->instructions, b->instructions, sizeof p->instructions);
+    memcpy(p->operands, b->operands, operand_bytes);
+    if (!folded || p->parts == 1)
+        return;
+    placement partials = {.storage = add_workspace(l->s, g, folded * p->parts)};
+    for (int i = 0; i < b->operand_count; i++) {
+        operand *o = &p->operands[i];
+        if (o->role != ROLE_FOLD)
+            continue;
+        o->storage = partials.storage;
+        o->offset = partials.offset;
+        add_combining_pass(l, o->function, &b->places[i], &partials, o->size, p->parts);
+        partials.offset += o->size * p->parts;
+    }
+}
+
+void lower_loop(lowering *l, group *g)
+{
+    const covey_graph *graph = l->s->graph;
+    builder b = {.shape = *loop_shape(graph, node_of(graph, g->nodes[0]))};
+    for (int at = 0; at < g->count; at++)
+        add_node(&b, l, node_of(graph, g->nodes[at]));
+    emit(l, &b, g);
+}
+
+void lower_copy(lowering *l, const covey_shape *shape, const placement *to, const placement *from)
+{
+    builder b = {.shape = *shape};
+    int source = add_operand(&b, ROLE_READ, COVEY_NONE, *from);
+    add_instruction(&b, l, FUNCTION_COPY, add_operand(&b, ROLE_WRITE, COVEY_NONE, *to),
+                    (int[]){source, source, source});
+    emit(l, &b, NULL);
+}

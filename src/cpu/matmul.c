@@ -1,0 +1,149 @@
+/* Blocks a matrix product for the caches. A is read where it lies, through any strides; B is
+ * packed, a panel at a time, only if its columns are not contiguous or its rows are far apart. */
+#include "cpu/lower.h"
+
+enum {
+    MAX_DEPTH = 256,      /* a panel of B then fills half of the first-level cache */
+    MAX_PANEL_WIDTH = 16, /* of any instruction set */
+    MAX_BLOCK_ROWS = 192, /* and a block of A under half of the second */
+    NEAR_STEP = 32,       /* rows of B further apart than this use too few cache sets */
+    ROWS_WORTH_PACKING = 24,
+    MAX_BLOCK_PANELS = 16,
+};
+
+typedef struct matrix {
+    placement place;
+    int64_t batch, row, column; /* strides */
+} matrix;
+
+typedef struct matmul {
+    const cpu_kernels *kernels;
+    matrix a, b, c;
+    const node *bias, *gate;
+    bool bias_by_row, relu, packs;
+    int64_t rows, columns, depth;
+    int64_t block_rows, block_columns, block_depth;
+    int64_t row_blocks, column_blocks, blocks;
+    int parts;
+} matmul;
+
+/* Where a block of C begins. */
+typedef struct corner {
+    int64_t batch, row, column;
+} corner;
+
+static float *matrix_at(const call *c, const matrix *m, int64_t batch, int64_t row, int64_t column)
+{
+    return address(c, &m->place) + batch * m->batch + row * m->row + column * m->column;
+}
+
+static void finish_with_epilogue(product *p, const matmul *m, const call *c, corner at)
+{
+    p->relu = m->relu;
+    if (m->gate)
+        p->gate = address(c, &m->gate->place) + (p->c - address(c, &m->c.place));
+    if (m->bias && m->bias_by_row)
+        p->row_bias = address(c, &m->bias->place) + at.row;
+    else if (m->bias)
+        p->column_bias = address(c, &m->bias->place) + at.column;
+}
+
+static void run_block(const matmul *m, const call *c, corner start)
+{
+    _Alignas(64) float panel[MAX_DEPTH * MAX_PANEL_WIDTH];
+    int64_t end = min64(m->columns, start.column + m->block_columns);
+    int64_t width = m->packs ? m->kernels->panel_width : m->block_columns;
+    for (int64_t k = 0; k < m->depth; k += m->block_depth)
+        for (corner at = start; at.column < end; at.column += width) {
+            segment whole = {.depth = min64(m->block_depth, m->depth - k)};
+            product p = {.rows = min64(m->block_rows, m->rows - at.row),
+                         .columns = min64(width, end - at.column),
+                         .a = matrix_at(c, &m->a, at.batch, at.row, k),
+                         .b = matrix_at(c, &m->b, at.batch, k, at.column),
+                         .c = matrix_at(c, &m->c, at.batch, at.row, at.column),
+                         .a_row = m->a.row,
+                         .a_step = m->a.column,
+                         .b_step = m->b.row,
+                         .c_row = m->c.row,
+                         .segments = &whole,
+                         .segment_count = 1,
+                         .accumulate = k > 0};
+            if (m->packs) {
+                m->kernels->gather(panel, width, p.b, m->b.row, m->b.column, whole.depth,
+                                   p.columns);
+                p.b = panel;
+                p.b_step = width;
+            }
+            if (k + whole.depth == m->depth)
+                finish_with_epilogue(&p, m, c, at);
+            m->kernels->multiply(&p);
+        }
+}
+
+static void run_matmul(const void *arguments, const call *c, int first, int end)
+{
+    const matmul *m = arguments;
+    if (m->blocks == 1) {
+        run_block(m, c, (corner){0});
+        return;
+    }
+    int64_t stop = part_start(m->blocks, m->parts, end);
+    for (int64_t block = part_start(m->blocks, m->parts, first); block < stop; block++) {
+        int64_t strip = block / m->column_blocks;
+        run_block(m, c,
+                  (corner){strip / m->row_blocks, strip % m->row_blocks * m->block_rows,
+                           block % m->column_blocks * m->block_columns});
+    }
+}
+
+static matrix matrix_of(const node *n, bool transpose)
+{
+    const int64_t *strides = n->place.strides + n->shape.rank - 2;
+    return (matrix){n->place, n->shape.rank == 3 ? n->place.strides[0] : 0, strides[transpose],
+                    strides[!transpose]};
+}
+
+/* The size of the fewest equal blocks, each a multiple of `unit`, that are at most `limit`. */
+static int64_t even_block(int64_t total, int64_t limit, int64_t unit)
+{
+    return round_up(ceil_div(total, ceil_div(total, limit)), unit);
+}
+
+void lower_matmul(lowering *l, group *g)
+{
+    const covey_graph *graph = l->s->graph;
+    const node *n = node_of(graph, g->nodes[0]);
+    epilogue end = epilogue_of(l, g);
+    const int64_t *dims = n->shape.dims + n->shape.rank - 2;
+    /* Vectors run along C's contiguous axis. If that is its rows, compute B'A' = C' instead. */
+    bool swap = dims[0] > 1 && (dims[1] == 1 || n->place.strides[n->shape.rank - 1] != 1);
+    matmul m = {.kernels = l->kernels,
+                .a = matrix_of(input_of(graph, n, swap), swap),
+                .b = matrix_of(input_of(graph, n, !swap), swap),
+                .c = matrix_of(end.result, swap),
+                .bias = n->input_count == 3 ? input_of(graph, n, 2) : NULL,
+                .gate = end.gate,
+                .bias_by_row = swap,
+                .relu = end.relu,
+                .rows = dims[swap],
+                .columns = dims[!swap],
+                .depth = input_of(graph, n, 0)->shape.dims[n->shape.rank - 1]};
+    m.packs = (m.columns > 1 && m.b.column != 1) ||
+              (m.b.row > NEAR_STEP && m.rows >= ROWS_WORTH_PACKING);
+
+    int64_t width = l->kernels->panel_width, panels = ceil_div(m.columns, width);
+    int64_t batches = n->shape.rank == 3 ? n->shape.dims[0] : 1;
+    double work = (double)shape_size(&n->shape) * (double)m.depth;
+    m.block_depth = even_block(m.depth, MAX_DEPTH, 1);
+    m.block_rows = even_block(m.rows, MAX_BLOCK_ROWS, 6);
+    m.row_blocks = ceil_div(m.rows, m.block_rows);
+    int64_t cuts = ceil_div(parts_for(work, MAX_PARTS), batches * m.row_blocks);
+    m.block_columns = width * even_block(panels, min64(MAX_BLOCK_PANELS, ceil_div(panels, cuts)), 1);
+    m.column_blocks = ceil_div(m.columns, m.block_columns);
+    m.blocks = batches * m.row_blocks * m.column_blocks;
+    m.parts = parts_for(work, m.blocks);
+
+    matmul *arguments = add_pass(l, run_matmul, sizeof m, m.parts, work);
+    if (arguments)
+        *arguments = m;
+}

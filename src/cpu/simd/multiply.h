@@ -1,0 +1,133 @@
+/* The two matrix tiles. Sizes are constants inside each, so that its sums stay in registers. */
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+/* 6 x 2 sums, 2 vectors of B and 1 of A: 15 of the 16 registers. */
+enum { TILE_ROWS = 6, TILE_VECTORS = 2, PANEL_WIDTH = TILE_VECTORS * LANES };
+
+/* Each step of the epilogue is tested once for the whole tile. */
+#define FOR_TILE(...)                                                                              \
+    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)                 \
+    {                                                                                              \
+        const int64_t n = j == vectors - 1 ? last : LANES, across = column + (int64_t)j * LANES;   \
+        const int64_t at = (row + i) * c_row + across;                                             \
+        (void)n, (void)at;                                                                         \
+        __VA_ARGS__;                                                                               \
+    }
+
+/* `last` is the number of lanes in use in the last vector. */
+INLINE void multiply_tile(const product *p, int64_t row, int64_t column, const int rows,
+                          const int vectors, const int64_t last)
+{
+    const int64_t a_row = p->a_row, a_step = p->a_step, b_step = p->b_step, c_row = p->c_row;
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    FOR_TILE(sums[i][j] = splat(0))
+    for (const segment *s = p->segments, *end = s + p->segment_count; s < end; s++) {
+        const float *a = p->a + row * a_row + s->a, *b = p->b + column + s->b;
+        _Pragma("GCC unroll 2") for (int64_t k = s->depth; k > 0; k--, a += a_step, b += b_step)
+        {
+            vec bs[TILE_VECTORS];
+            UNROLL
+            for (int64_t j = 0; j < vectors; j++)
+                bs[j] = load_n(b + j * LANES, j == vectors - 1 ? last : LANES);
+            FOR_TILE(sums[i][j] = fmadd(splat(a[i * a_row]), bs[j], sums[i][j]))
+        }
+    }
+    float *c = p->c;
+    if (p->accumulate)
+        FOR_TILE(sums[i][j] += load_n(c + at, n))
+    if (p->row_bias)
+        FOR_TILE(sums[i][j] += splat(p->row_bias[row + i]))
+    if (p->column_bias)
+        FOR_TILE(sums[i][j] += load_n(p->column_bias + across, n))
+    if (p->relu)
+        FOR_TILE(sums[i][j] = vec_relu(sums[i][j]))
+    if (p->gate)
+        FOR_TILE(sums[i][j] = vec_gate(sums[i][j], load_n(p->gate + at, n)))
+    FOR_TILE(store_n(c + at, sums[i][j], n))
+}
+
+typedef void (*tile_kernel)(const product *p, int64_t row, int64_t column, int64_t last);
+
+#define DEFINE_TILE(name, rows, vectors, lanes)                                                    \
+    static void tile_##name##rows(const product *p, int64_t row, int64_t column, int64_t last)     \
+    {                                                                                              \
+        (void)last;                                                                                \
+        multiply_tile(p, row, column, rows, vectors, lanes);                                       \
+    }
+#define DEFINE_TILES(name, vectors, lanes)                                                         \
+    DEFINE_TILE(name, 1, vectors, lanes)                                                           \
+    DEFINE_TILE(name, 2, vectors, lanes)                                                           \
+    DEFINE_TILE(name, 3, vectors, lanes)                                                           \
+    DEFINE_TILE(name, 4, vectors, lanes)                                                           \
+    DEFINE_TILE(name, 5, vectors, lanes)                                                           \
+    DEFINE_TILE(name, 6, vectors, lanes)                                                           \
+    static const tile_kernel name##_tiles[TILE_ROWS] = {                                           \
+        tile_##name##1, tile_##name##2, tile_##name##3,                                            \
+        tile_##name##4, tile_##name##5, tile_##name##6};
+
+DEFINE_TILES(wide, 2, LANES)
+DEFINE_TILES(wide_ragged, 2, last % LANES)
+DEFINE_TILES(narrow, 1, LANES)
+DEFINE_TILES(narrow_ragged, 1, last % LANES)
+
+static void multiply(const product *p)
+{
+    for (int64_t column = 0; column < p->columns; column += PANEL_WIDTH) {
+        int64_t width = min64(PANEL_WIDTH, p->columns - column), last = width & (LANES - 1);
+        const tile_kernel *tiles = width > LANES ? (last ? wide_ragged_tiles : wide_tiles)
+                                                 : (last ? narrow_ragged_tiles : narrow_tiles);
+        for (int64_t row = 0; row < p->rows;) {
+            /* The last two tiles share their rows: one of few rows cannot hide FMA latency. */
+            int64_t left = p->rows - row;
+            int64_t rows = left <= TILE_ROWS ? left : min64(TILE_ROWS, (left + 1) / 2);
+            tiles[rows - 1](p, row, column, last);
+            row += rows;
+        }
+    }
+}
+
+enum { DOT_ROWS = 3 };
+
+INLINE void dot_tile(const dot_products *d, int64_t a_first, int64_t b_first, const int a_rows,
+                     const int b_rows)
+{
+    const int64_t length = d->length;
+    vec sums[DOT_ROWS][DOT_ROWS] = {{{0}}};
+    for (int64_t run = 0; run < d->runs; run++) {
+        const float *a = d->a + a_first * length + run * d->a_run;
+        const float *b = d->b + b_first * length + run * d->b_run;
+        FOR_VECTORS(0, length, UNROLL for (int x = 0; x < a_rows; x++) {
+            vec left = load_n(a + x * length + i, n);
+            UNROLL
+            for (int y = 0; y < b_rows; y++)
+                sums[x][y] = fmadd(left, load_n(b + y * length + i, n), sums[x][y]);
+        });
+    }
+    UNROLL
+    for (int x = 0; x < a_rows; x++) {
+        UNROLL
+        for (int y = 0; y < b_rows; y++)
+            d->c[(a_first + x) * d->c_a + (b_first + y) * d->c_b] +=
+                combine_lanes(COVEY_ADD, sums[x][y]);
+    }
+}
+
+INLINE void dot_row(const dot_products *d, int64_t a_first, const int a_rows)
+{
+    int64_t b_first = 0;
+    for (; b_first + DOT_ROWS <= d->b_rows; b_first += DOT_ROWS)
+        dot_tile(d, a_first, b_first, a_rows, DOT_ROWS);
+    for (; b_first < d->b_rows; b_first++)
+        dot_tile(d, a_first, b_first, a_rows, 1);
+}
+
+static void dot(const dot_products *d)
+{
+    int64_t a_first = 0;
+    for (; a_first + DOT_ROWS <= d->a_rows; a_first += DOT_ROWS)
+        dot_row(d, a_first, DOT_ROWS);
+    for (; a_first < d->a_rows; a_first++)
+        dot_row(d, a_first, 1);
+}

@@ -1,0 +1,16 @@
+/* All vector kernels, for the instruction set that VECTOR_HEADER names. */
+#pragma once
+
+#include "cpu/simd/map.h"
+#include "cpu/simd/move.h"
+#include "cpu/simd/multiply.h"
+#include "cpu/simd/pool.h"
+#include "cpu/simd/update.h"
+
+#define SIMD_KERNELS(label)                                                                        \
+    {                                                                                              \
+        .name = (label), .panel_width = PANEL_WIDTH, .multiply = multiply, .dot = dot,             \
+        .map = {SIMD_MAPS(MAP_ENTRY)}, .gather = gather, .fold = fold, .interleave = interleave,   \
+        .uniform = uniform, .max_pool = max_pool, .avg_pool = avg_pool, .max_unpool = max_unpool,  \
+        .avg_unpool = avg_unpool, .sum_of_squares = sum_of_squares, .update = update_range,        \
+    }

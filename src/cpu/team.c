@@ -1,0 +1,88 @@
+#include "cpu/team.h"
+
+#include <sched.h>
+#include <time.h>
+
+enum {
+    SPINS_BEFORE_YIELD = 256,
+    SPINS_BEFORE_SLEEP = 4096,
+    NAP_NANOSECONDS = 100000,
+};
+
+/* Over this much work, a pass looks for cancellation between its parts. */
+#define LONG_PASS 1e8
+
+/* Gaps between passes last microseconds, less than waking a thread would. */
+static void back_off(int *spins)
+{
+    if (*spins >= SPINS_BEFORE_SLEEP) {
+        nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+    } else if (++*spins >= SPINS_BEFORE_YIELD) {
+        sched_yield();
+    } else {
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+    }
+}
+
+/* Takes a share of what is left, so that claims are few at first and fine at the end. The pass is
+ * read only after a claim, which its owner must wait for, so it cannot be a stale one. */
+static bool run_some(team *t, offer *o, bool from_front)
+{
+    uint32_t range = atomic_load(&o->range), first, end, rest;
+    do {
+        first = range >> 16;
+        end = range & 0xffff;
+        if (first >= end)
+            return false;
+        uint32_t count = (uint32_t)max64(1, (end - first) / (4 * (uint32_t)t->size));
+        rest = from_front ? range + (count << 16) : range - count;
+        end = from_front ? first + count : end;
+        first = end - count;
+    } while (!atomic_compare_exchange_weak(&o->range, &range, rest));
+    o->pass->run(o->pass->arguments, o->call, (int)first, (int)end);
+    atomic_fetch_add(&o->finished, (int)(end - first));
+    return true;
+}
+
+bool team_run(team *t, offer *own, const pass *p, const call *c, bool cancellable)
+{
+    if (cancellable && atomic_load_explicit(&t->cancelled, memory_order_relaxed))
+        return false;
+    if (p->parts == 1 ||
+        (p->work < LONG_PASS && !atomic_load_explicit(&t->helpers, memory_order_relaxed))) {
+        p->run(p->arguments, c, 0, p->parts);
+        return true;
+    }
+    own->pass = p;
+    own->call = c;
+    atomic_store(&own->finished, 0);
+    atomic_store(&own->range, (uint32_t)p->parts);
+    int withdrawn = 0;
+    while (run_some(t, own, true))
+        if (cancellable && atomic_load(&t->cancelled)) {
+            uint32_t range = atomic_exchange(&own->range, 0);
+            withdrawn = (int)((range & 0xffff) - (range >> 16));
+        }
+    for (int spins = 0; atomic_load(&own->finished) + withdrawn < p->parts;)
+        back_off(&spins);
+    return withdrawn == 0;
+}
+
+void team_help(team *t, const atomic_int *unfinished)
+{
+    /* Helpers start at different offers, so that they spread over the members. */
+    int at = atomic_fetch_add(&t->helpers, 1), spins = 0;
+    for (int empty = 0; atomic_load(unfinished) > 0;) {
+        if (run_some(t, &t->offers[at], false)) {
+            empty = spins = 0;
+            continue;
+        }
+        at = (at + 1) % t->size;
+        if (++empty % t->size == 0) {
+            empty = 0;
+            back_off(&spins);
+        }
+    }
+}

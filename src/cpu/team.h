@@ -1,0 +1,28 @@
+/* Lets threads that have no member of their own take parts of another thread's pass. */
+#pragma once
+
+#include "cpu/lower.h"
+
+#include <stdatomic.h>
+
+/* One thread's pass in progress. The thread takes parts from the front and helpers from the back,
+ * so each tends to meet the same data, still in its cache, in the next pass. */
+typedef struct offer {
+    _Alignas(64) _Atomic uint32_t range; /* of unclaimed parts: first << 16 | end */
+    atomic_int finished;
+    const pass *pass;
+    const call *call;
+} offer;
+
+typedef struct team {
+    offer *offers; /* one per thread */
+    int size;
+    atomic_int helpers;
+    atomic_bool cancelled;
+} team;
+
+/* Runs all of a pass, and returns true; or, if `cancellable`, may give up and return false. */
+bool team_run(team *t, offer *own, const pass *p, const call *c, bool cancellable);
+
+/* Helps the other threads until `unfinished` is 0. */
+void team_help(team *t, const atomic_int *unfinished);

@@ -1,0 +1,151 @@
+#include "graph/graph.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+covey_value graph_fail(covey_graph *graph, const char *format, ...)
+{
+    if (graph->status == COVEY_OK) {
+        graph->status = COVEY_INVALID;
+        va_list arguments;
+        va_start(arguments, format);
+        vsnprintf(graph->message, sizeof graph->message, format, arguments);
+        va_end(arguments);
+    }
+    return COVEY_NONE;
+}
+
+void *graph_allocate(covey_graph *graph, size_t count, size_t size)
+{
+    void *memory = region_allocate(&graph->memory, count, size);
+    if (!memory && graph->status == COVEY_OK) {
+        graph_fail(graph, "out of memory for the graph");
+        graph->status = COVEY_NO_MEMORY;
+    }
+    return memory;
+}
+
+static node *append_node(covey_graph *graph, int input_count)
+{
+    if (graph->count == graph->capacity) {
+        int capacity = graph->capacity ? 2 * graph->capacity : 64;
+        node **nodes = graph_allocate(graph, (size_t)capacity, sizeof(node *));
+        if (!nodes)
+            return NULL;
+        for (int i = 0; i < graph->count; i++)
+            nodes[i] = graph->nodes[i];
+        graph->nodes = nodes;
+        graph->capacity = capacity;
+    }
+    node *n = graph_allocate(graph, 1, sizeof *n + (size_t)input_count * sizeof(covey_value));
+    if (n) {
+        n->id = graph->count;
+        n->input_count = input_count;
+        graph->nodes[graph->count++] = n;
+    }
+    return n;
+}
+
+covey_status covey_graph_create(covey_graph **graph)
+{
+    static const op blank_op = {.name = "nothing", .kind = KIND_KERNEL};
+    *graph = calloc(1, sizeof **graph);
+    node *blank = *graph ? append_node(*graph, 0) : NULL;
+    if (!blank) {
+        covey_graph_destroy(*graph);
+        *graph = NULL;
+        return FAIL(COVEY_NO_MEMORY, "out of memory for the graph");
+    }
+    blank->op = &blank_op;
+    return COVEY_OK;
+}
+
+void covey_graph_destroy(covey_graph *graph)
+{
+    if (graph)
+        region_free(&graph->memory);
+    free(graph);
+}
+
+covey_status covey_graph_status(const covey_graph *graph)
+{
+    return graph->status == COVEY_OK ? COVEY_OK : FAIL(graph->status, "%s", graph->message);
+}
+
+covey_shape covey_shape_of(const covey_graph *graph, covey_value value)
+{
+    return *shape_of(graph, value);
+}
+
+covey_status graph_clone(covey_graph **copy, const covey_graph *graph)
+{
+    covey_status status = covey_graph_create(copy);
+    if (status != COVEY_OK)
+        return status;
+    for (int id = 1; id < graph->count; id++) {
+        const node *original = graph->nodes[id];
+        node *n = append_node(*copy, original->input_count);
+        if (!n)
+            break;
+        memcpy(n, original, sizeof *n + (size_t)n->input_count * sizeof(covey_value));
+        if (n->op->kind == KIND_CONSTANT) {
+            size_t size = (size_t)shape_size(&n->shape);
+            float *data = graph_allocate(*copy, size, sizeof *data);
+            n->attr.data = data ? memcpy(data, original->attr.data, size * sizeof *data) : NULL;
+        }
+    }
+    (*copy)->input_count = graph->input_count;
+    (*copy)->state_count = graph->state_count;
+    (*copy)->draw_count = graph->draw_count;
+    return covey_graph_status(*copy);
+}
+
+bool graph_accepts(covey_graph *graph, const char *name, const covey_value *values, int count)
+{
+    for (int i = 0; i < count; i++)
+        if (values[i] <= 0 || values[i] >= graph->count)
+            graph_fail(graph, "%s: operand %d is not a value of this graph", name, i);
+    return graph->status == COVEY_OK;
+}
+
+covey_value graph_add(covey_graph *graph, const op *operation, const covey_shape *shape,
+                      attributes attr, const covey_value *inputs, int count)
+{
+    if (!graph_accepts(graph, operation->name, inputs, count))
+        return COVEY_NONE;
+    if (!shape_is_valid(shape))
+        return graph_fail(graph, "%s: the shape %s is empty, too large or has over %d axes",
+                          operation->name, SHOW(shape), COVEY_MAX_RANK);
+    node *n = append_node(graph, count);
+    if (!n)
+        return COVEY_NONE;
+    n->op = operation;
+    n->shape = *shape;
+    n->attr = attr;
+    for (int i = 0; i < count; i++) {
+        const node *input = node_of(graph, inputs[i]);
+        /* A layer that is used twice must see the statistics that its first use left. */
+        n->inputs[i] = input->assigned ? input->assigned : input->id;
+        n->needs_gradient |= operation->gradient && input->needs_gradient;
+    }
+    return n->id;
+}
+
+placement broadcast_placement(const node *n, const covey_shape *shape)
+{
+    placement place = {.storage = n->place.storage, .offset = n->place.offset};
+    int missing = shape->rank - n->shape.rank;
+    for (int axis = 0; axis < n->shape.rank; axis++)
+        place.strides[missing + axis] = n->shape.dims[axis] == 1 ? 0 : n->place.strides[axis];
+    return place;
+}
+
+void fill_elements(const call *c, const node *n, float number)
+{
+    int64_t index[COVEY_MAX_RANK] = {0};
+    do
+        *element(c, n, index) = number;
+    while (index_next(index, &n->shape));
+}

@@ -1,0 +1,274 @@
+/* Gives every needed node its strides, and inserts a copy where a kernel needs others.
+ *
+ * The batch goes innermost: a vector then holds one feature of several rows, so it is full
+ * whatever the number of channels, and linear layers read the user's weights as they lie.
+ * Images are [H][W][C][N], in which the taps of one kernel row are contiguous. */
+#include "base/arithmetic.h"
+#include "graph/ops.h"
+#include "graph/schedule.h"
+
+#include <stdlib.h>
+
+/* Fixed, not the processor's, so that a plan's layout is the same everywhere. */
+enum { NOMINAL_LANES = 8 };
+
+static const axis_order row_major = {{0, 1, 2, 3, 4, 5, 6, 7}};
+static const axis_order images = {{2, 3, 1, 0}};
+static const axis_order weights_by_output = {{0, 2, 3, 1}};
+static const axis_order weights_by_input = {{1, 2, 3, 0}};
+
+/* NULL takes any layout. */
+static const struct rule {
+    const axis_order *result, *operands[3];
+} rules[] = {
+    [LAYOUT_FOLLOW] = {NULL, {NULL}},
+    [LAYOUT_MATMUL] = {NULL, {NULL, NULL, &row_major}},
+    [LAYOUT_POOL] = {&images, {&images, &images}},
+    [LAYOUT_CONV] = {&images, {&images, &weights_by_output, &row_major}},
+    [LAYOUT_CONV_INPUT_GRADIENT] = {&images, {&images, &weights_by_input}},
+    [LAYOUT_CONV_WEIGHT_GRADIENT] = {&images, {&images, &images}},
+};
+
+/* What is known of a node before it is placed. */
+typedef struct demand {
+    bool needed, has_wish;
+    axis_order wish;  /* the order that its earliest reader would like */
+    covey_value copy; /* its latest copy, which the next reader may also want */
+} demand;
+
+static const axis_order *operand_rule(const schedule *s, const node *n, int i)
+{
+    return s->plain || i >= 3 ? NULL : rules[n->op->layout].operands[i];
+}
+
+static int64_t spread_of(const int64_t *strides, const covey_shape *shape, int axis)
+{
+    return shape->dims[axis] == 1 || strides[axis] == 0 ? INT64_MAX : llabs(strides[axis]);
+}
+
+axis_order order_of_strides(const int64_t *strides, const covey_shape *shape)
+{
+    axis_order order = {{0}};
+    for (int axis = 0; axis < shape->rank; axis++) {
+        int at = axis;
+        int64_t spread = spread_of(strides, shape, axis);
+        for (; at > 0 && spread_of(strides, shape, order.axes[at - 1]) < spread; at--)
+            order.axes[at] = order.axes[at - 1];
+        order.axes[at] = axis;
+    }
+    return order;
+}
+
+static axis_order batch_last(int rank)
+{
+    axis_order order = {{0}};
+    for (int i = 0; i < rank - 1; i++)
+        order.axes[i] = i + 1;
+    return order;
+}
+
+/* -1 for a single element. */
+static int innermost(const axis_order *order, const covey_shape *shape)
+{
+    for (int i = shape->rank - 1; i >= 0; i--)
+        if (shape->dims[order->axes[i]] > 1)
+            return order->axes[i];
+    return -1;
+}
+
+static bool is_dense_in(const node *n, const axis_order *order)
+{
+    int64_t stride = 1;
+    for (int i = n->shape.rank - 1; i >= 0; i--) {
+        int axis = order->axes[i];
+        if (n->shape.dims[axis] > 1 && n->place.strides[axis] != stride)
+            return false;
+        stride *= n->shape.dims[axis];
+    }
+    return true;
+}
+
+static void place_densely(schedule *s, node *n, const axis_order *order)
+{
+    n->place = (placement){.storage = n->id};
+    int64_t stride = 1;
+    for (int i = n->shape.rank - 1; i >= 0; i--) {
+        n->place.strides[order->axes[i]] = stride;
+        stride *= n->shape.dims[order->axes[i]];
+    }
+    s->order[s->order_count++] = n->id;
+}
+
+static covey_value copy_in(schedule *s, demand *demands, covey_value x, const axis_order *order)
+{
+    covey_graph *graph = s->graph;
+    covey_value *copy = &demands[x].copy;
+    if (*copy && is_dense_in(node_of(graph, *copy), order))
+        return *copy;
+    *copy = UNARY(FUNCTION_COPY, x);
+    if (*copy) {
+        node_of(graph, *copy)->inputs[0] = x; /* not what a buffer is later assigned */
+        place_densely(s, node_of(graph, *copy), order);
+    }
+    return *copy;
+}
+
+static covey_value past_aliases(const covey_graph *graph, covey_value value)
+{
+    while (node_of(graph, value)->op->kind == KIND_ALIAS)
+        value = node_of(graph, value)->inputs[0];
+    return value;
+}
+
+static void pass_wish(demand *to, const schedule *s, const node *n, const demand *own, int i)
+{
+    const axis_order *rule = operand_rule(s, n, i);
+    if (rule) {
+        to->wish = *rule;
+    } else if (own->has_wish && n->op == &op_permute) {
+        for (int at = 0; at < n->shape.rank; at++)
+            to->wish.axes[at] = n->attr.axes[own->wish.axes[at]];
+    } else if (own->has_wish && (n->op->kind == KIND_ELEMENTWISE || n->op == &op_cat) &&
+               input_of(s->graph, n, i)->shape.rank == n->shape.rank) {
+        to->wish = own->wish;
+    } else {
+        return;
+    }
+    to->has_wish = true;
+}
+
+/* Returns a bound on the number of nodes that will be placed, copies included. */
+static size_t gather_demands(demand *demands, schedule *s)
+{
+    size_t bound = (size_t)s->result_count;
+    for (int i = 0; i < s->result_count; i++) {
+        s->results[i] = past_aliases(s->graph, s->results[i]);
+        demands[s->results[i]] = (demand){.needed = true, .has_wish = true, .wish = row_major};
+    }
+    for (covey_value id = s->graph->count - 1; id > 0; id--) {
+        node *n = node_of(s->graph, id);
+        demands[id].needed |= n->op == &op_check;
+        if (!demands[id].needed)
+            continue;
+        bound += 1 + (size_t)n->input_count;
+        for (int i = 0; i < n->input_count; i++) {
+            n->inputs[i] = past_aliases(s->graph, n->inputs[i]);
+            demands[n->inputs[i]].needed = true;
+            pass_wish(&demands[n->inputs[i]], s, n, &demands[id], i);
+        }
+    }
+    return bound;
+}
+
+/* Rough cycles, if vectors run along `axis` of the result and so of `operand`. */
+static double matmul_cost(const node *n, const demand *own, const node *operand, int axis,
+                          int64_t depth)
+{
+    double length = (double)n->shape.dims[axis], size = (double)shape_size(&n->shape);
+    double filled = (double)round_up(n->shape.dims[axis], NOMINAL_LANES) / length;
+    double cost = size * filled * (double)depth / (2 * NOMINAL_LANES);
+    if (length > 1 && operand->place.strides[axis] != 1)
+        cost += 0.4 * (double)shape_size(&operand->shape);
+    if (own->has_wish && innermost(&own->wish, &n->shape) != axis)
+        cost += 0.5 * size;
+    return cost;
+}
+
+static axis_order matmul_order(const covey_graph *graph, const node *n, const demand *own)
+{
+    const node *a = input_of(graph, n, 0), *b = input_of(graph, n, 1);
+    int row = n->shape.rank - 2, column = row + 1;
+    int64_t depth = a->shape.dims[column];
+    axis_order order = row_major;
+    if (matmul_cost(n, own, a, row, depth) <= matmul_cost(n, own, b, column, depth)) {
+        order.axes[row] = column;
+        order.axes[column] = row;
+    }
+    return order;
+}
+
+/* The first operand that spans all of the result's axes, or NULL. */
+static const node *leading_operand(const covey_graph *graph, const node *n)
+{
+    for (int i = 0; i < n->input_count; i++) {
+        const node *x = input_of(graph, n, i);
+        bool spans = n->op->kind == KIND_ELEMENTWISE ? shape_equal(&x->shape, &n->shape)
+                                                     : x->shape.rank == n->shape.rank;
+        for (int axis = 0; spans && axis < x->shape.rank; axis++)
+            spans = x->shape.dims[axis] == 1 || x->place.strides[axis] != 0;
+        if (spans)
+            return x;
+    }
+    return NULL;
+}
+
+static axis_order choose_order(const schedule *s, const node *n, const demand *own)
+{
+    if (s->plain || n->op->kind == KIND_STATE || n->op->kind == KIND_CONSTANT)
+        return row_major;
+    if (rules[n->op->layout].result)
+        return *rules[n->op->layout].result;
+    if (n->op->layout == LAYOUT_MATMUL)
+        return matmul_order(s->graph, n, own);
+    const node *leader = leading_operand(s->graph, n);
+    if (leader) {
+        axis_order order = order_of_strides(leader->place.strides, &leader->shape);
+        bool wish_is_free =
+            own->has_wish && innermost(&own->wish, &n->shape) == innermost(&order, &n->shape);
+        return wish_is_free ? own->wish : order;
+    }
+    if (own->has_wish)
+        return own->wish;
+    /* Three axes are most often a sequence, whose first two a linear layer will merge. */
+    if (n->shape.rank == 3 || n->shape.dims[0] < NOMINAL_LANES)
+        return row_major;
+    return n->shape.rank == 4 ? images : batch_last(n->shape.rank);
+}
+
+static void place_view(schedule *s, demand *demands, node *n)
+{
+    const node *source = input_of(s->graph, n, 0);
+    if (n->op->view(&n->place, n, source))
+        return;
+    /* Only a reshape gets here. If it keeps the batch axis, that can stay innermost. */
+    bool keeps_batch = source->shape.dims[0] == n->shape.dims[0] && source->place.strides[0] == 1;
+    axis_order order = keeps_batch ? batch_last(source->shape.rank) : row_major;
+    n->inputs[0] = copy_in(s, demands, source->id, &order);
+    if (n->inputs[0])
+        n->op->view(&n->place, n, input_of(s->graph, n, 0));
+}
+
+static void place_node(schedule *s, demand *demands, node *n)
+{
+    if (n->op->kind == KIND_VIEW) {
+        place_view(s, demands, n);
+        return;
+    }
+    for (int i = 0; i < n->input_count; i++) {
+        const axis_order *rule = operand_rule(s, n, i);
+        if (rule && !is_dense_in(input_of(s->graph, n, i), rule))
+            n->inputs[i] = copy_in(s, demands, n->inputs[i], rule);
+    }
+    axis_order order = choose_order(s, n, &demands[n->id]);
+    place_densely(s, n, &order);
+}
+
+void choose_layouts(schedule *s)
+{
+    covey_graph *graph = s->graph;
+    int count = graph->count;
+    demand *demands = graph_allocate(graph, (size_t)count, sizeof *demands);
+    if (!demands)
+        return;
+    s->order = graph_allocate(graph, gather_demands(demands, s), sizeof *s->order);
+    for (covey_value id = 1; id < count && graph->status == COVEY_OK; id++)
+        if (demands[id].needed)
+            place_node(s, demands, node_of(graph, id));
+
+    /* A result that is a view of a member's state would change under the update. */
+    for (int i = 0; i < s->result_count && graph->status == COVEY_OK; i++) {
+        const node *n = node_of(graph, s->results[i]);
+        if (n->id && !(is_dense_in(n, &row_major) && is_computed(node_of(graph, n->place.storage))))
+            s->results[i] = copy_in(s, demands, n->id, &row_major);
+    }
+}

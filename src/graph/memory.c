@@ -1,0 +1,89 @@
+/* Places every stored value in one arena, reusing the room of those that have been read for the
+ * last time. */
+#include "base/arithmetic.h"
+#include "graph/schedule.h"
+
+#include <limits.h>
+
+enum {
+    LINE = 16,    /* floats in a cache line */
+    PAGE = 1024,  /* floats in a page */
+    STAGGER = 80, /* keeps large tensors, often powers of two, off each other's cache sets */
+};
+
+typedef struct block {
+    int64_t offset, size;
+    int last_use;
+} block;
+
+typedef struct arena {
+    block *live; /* by offset */
+    int count;
+} arena;
+
+covey_value add_workspace(schedule *s, group *g, int64_t size)
+{
+    static const op op_workspace = {.name = "workspace", .kind = KIND_KERNEL};
+    g->workspace =
+        graph_add(s->graph, &op_workspace, &(covey_shape){1, {size}}, NO_ATTRIBUTES, NULL, 0);
+    return g->workspace;
+}
+
+/* Takes the lowest gap that fits, which keeps a small model's whole step in the same lines. */
+static void take(arena *a, schedule *s, covey_value id, int last_use)
+{
+    int64_t size = round_up(shape_size(shape_of(s->graph, id)), LINE);
+    size += size >= PAGE ? STAGGER : 0;
+    int at = 0;
+    int64_t offset = 0;
+    for (; at < a->count && a->live[at].offset - offset < size; at++)
+        offset = a->live[at].offset + a->live[at].size;
+    for (int i = a->count++; i > at; i--)
+        a->live[i] = a->live[i - 1];
+    a->live[at] = (block){offset, size, last_use};
+    s->offsets[id] = offset;
+    s->arena_size = max64(s->arena_size, offset + size);
+}
+
+static void release_through(arena *a, int number)
+{
+    int kept = 0;
+    for (int i = 0; i < a->count; i++)
+        if (a->live[i].last_use > number)
+            a->live[kept++] = a->live[i];
+    a->count = kept;
+}
+
+static void find_last_uses(int *last_use, const schedule *s)
+{
+    for (int number = 0; number < s->group_count; number++)
+        for (int at = 0; at < s->groups[number].count; at++) {
+            const node *n = node_of(s->graph, s->groups[number].nodes[at]);
+            for (int i = 0; i < n->input_count; i++)
+                last_use[input_of(s->graph, n, i)->place.storage] = number;
+        }
+    for (int i = 0; i < s->result_count; i++)
+        last_use[node_of(s->graph, s->results[i])->place.storage] = INT_MAX;
+}
+
+void plan_memory(schedule *s)
+{
+    size_t count = (size_t)s->graph->count;
+    int *last_use = graph_allocate(s->graph, count, sizeof *last_use);
+    arena a = {.live = graph_allocate(s->graph, count, sizeof *a.live)};
+    s->offsets = graph_allocate(s->graph, count, sizeof *s->offsets);
+    if (!last_use || !a.live || !s->offsets)
+        return;
+    for (size_t id = 0; id < count; id++)
+        s->offsets[id] = -1;
+    find_last_uses(last_use, s);
+    for (int number = 0; number < s->group_count; number++) {
+        const group *g = &s->groups[number];
+        for (int at = 0; at < g->count; at++)
+            if (s->stored[g->nodes[at]])
+                take(&a, s, g->nodes[at], last_use[g->nodes[at]]);
+        if (g->workspace)
+            take(&a, s, g->workspace, number);
+        release_through(&a, number);
+    }
+}

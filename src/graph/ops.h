@@ -1,0 +1,76 @@
+/* What the ops offer each other, the passes and the back ends, beyond the public builders. */
+#pragma once
+
+#include "graph/graph.h"
+
+/* Element-wise functions that continue covey_function but are not public. */
+enum {
+    FUNCTION_COPY = COVEY_EQUAL + 1,
+    FUNCTION_WHERE,
+    FUNCTION_GATE, /* a where b > 0, else 0: ReLU's gradient */
+    FUNCTION_SIGN,
+    FUNCTION_GELU_SLOPE,
+    FUNCTION_GELU_TANH_SLOPE,
+    FUNCTION_SILU_SLOPE,
+    FUNCTION_COUNT,
+};
+
+#define SQRT_HALF 0.70710678F
+#define NORMAL_PEAK 0.39894228F /* 1 / sqrt(2 pi) */
+/* GELU's tanh form is x * sigmoid(GELU_SCALE * (x + GELU_CUBIC * x^3)). */
+#define GELU_SCALE 1.59576912F
+#define GELU_CUBIC 0.044715F
+
+extern const op elementwise_ops[FUNCTION_COUNT];
+extern const op op_matmul, op_conv, op_conv_input_gradient, op_conv_weight_gradient;
+extern const op op_max_pool, op_max_pool_gradient, op_avg_pool, op_avg_pool_gradient;
+extern const op op_cat, op_scatter, op_permute, op_uniform, op_check;
+
+/* Operands beyond the function's arity are COVEY_NONE. */
+covey_value apply(covey_graph *graph, int function, covey_value a, covey_value b, covey_value c);
+
+/* Shorthand for formulas, where a `graph` is in scope. */
+#define NUMBER(x) covey_constant(graph, (float)(x))
+#define UNARY(function, x) apply(graph, function, x, COVEY_NONE, COVEY_NONE)
+#define BINARY(function, a, b) apply(graph, function, a, b, COVEY_NONE)
+#define NEG(x) UNARY(COVEY_NEG, x)
+#define ADD(a, b) BINARY(COVEY_ADD, a, b)
+#define SUB(a, b) BINARY(COVEY_SUB, a, b)
+#define MUL(a, b) BINARY(COVEY_MUL, a, b)
+#define DIV(a, b) BINARY(COVEY_DIV, a, b)
+#define LESS(a, b) BINARY(COVEY_LESS, a, b)
+#define EQUAL(a, b) BINARY(COVEY_EQUAL, a, b)
+#define WHERE(condition, yes, no) apply(graph, FUNCTION_WHERE, condition, yes, no)
+#define SUM(x, axes) covey_reduce(graph, COVEY_SUM, x, axes)
+
+/* 0, 1, 2, ... along `axis` of `shape`, broadcastable to it. */
+covey_value positions(covey_graph *graph, const covey_shape *shape, int axis);
+bool is_number(const covey_graph *graph, covey_value value, float number);
+bool has_axis(covey_graph *graph, const char *name, covey_value x, int axis);
+/* Undoes broadcasting, for a gradient. */
+covey_value sum_to_shape(covey_graph *graph, covey_value x, const covey_shape *shape);
+/* Swaps the last two axes. */
+covey_value transposed(covey_graph *graph, covey_value x);
+/* Zeros of `shape`, with x at the slice. */
+covey_value scatter(covey_graph *graph, covey_value x, const covey_shape *shape, slicing slice);
+placement slice_placement(const placement *whole, slicing slice);
+/* Makes each step verify x before it changes anything. */
+void require_bounds(covey_graph *graph, covey_value x, bounds allowed);
+
+float reduction_identity(int function);
+uint64_t draw_key(const node *n, const call *c);
+
+/* The input pixels that one output pixel pools, along one axis. */
+typedef struct span {
+    int64_t first, end, step;
+    int64_t counted; /* towards an average's divisor */
+} span;
+
+span pool_span(const covey_pool *pool, int axis, int64_t input_size, int64_t position);
+float pool_divisor(const covey_pool *pool, const span *rows, const span *columns);
+
+/* The input pixel that tap `tap` of output pixel `position` reads; it may lie in the padding. */
+static inline int64_t conv_source(const covey_conv *conv, int axis, int64_t position, int64_t tap)
+{
+    return position * conv->stride[axis] + tap * conv->dilation[axis] - conv->padding[axis];
+}

@@ -1,0 +1,33 @@
+/* Verifies data inside the step. Nothing is written to a member until all kernels have run. */
+#include "graph/ops.h"
+
+#include <stdio.h>
+
+static void check_reference(const node *n, const call *c)
+{
+    const node *x = input_of(c->graph, n, 0);
+    const bounds *allowed = &n->attr.bounds;
+    int64_t index[COVEY_MAX_RANK] = {0};
+    do {
+        float value = *element(c, x, index);
+        bool inside = value >= 0 && value <= allowed->high;
+        if (inside && (!allowed->labels || value == (float)(int32_t)value))
+            continue;
+        if (allowed->ignores && value == allowed->ignored)
+            continue;
+        if (allowed->labels)
+            snprintf(c->fault, MESSAGE_SIZE, "label %.9g is out of range for %.0f classes",
+                     (double)value, (double)allowed->high + 1);
+        else
+            snprintf(c->fault, MESSAGE_SIZE, "target %g is out of the range 0 to %g",
+                     (double)value, (double)allowed->high);
+        return;
+    } while (index_next(index, &x->shape));
+}
+
+const op op_check = {.name = "check", .kind = KIND_KERNEL, .reference = check_reference};
+
+void require_bounds(covey_graph *graph, covey_value x, bounds allowed)
+{
+    graph_add(graph, &op_check, &(covey_shape){0}, (attributes){.bounds = allowed}, VALUES(x));
+}

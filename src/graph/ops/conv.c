@@ -1,0 +1,119 @@
+/* Two-dimensional convolution and its two gradients. */
+#include "graph/ops.h"
+
+/* All three ops visit the same triples of input, weight and output; they differ in which one
+ * gathers the product of the other two. */
+static void convolve(const call *c, const node *result, const node *x, const node *w, const node *y,
+                     bool flipped)
+{
+    const covey_conv *conv = &result->attr.conv;
+    const covey_shape taps = {3, {w->shape.dims[1], w->shape.dims[2], w->shape.dims[3]}};
+    int64_t outputs_per_group = y->shape.dims[1] / conv->groups;
+    int64_t out[COVEY_MAX_RANK] = {0}, tap[COVEY_MAX_RANK] = {0};
+    do {
+        do {
+            int64_t row = conv_source(conv, 0, out[2], tap[1]);
+            int64_t column = conv_source(conv, 1, out[3], tap[2]);
+            if (row < 0 || row >= x->shape.dims[2] || column < 0 || column >= x->shape.dims[3])
+                continue;
+            int64_t channel = out[1] / outputs_per_group * taps.dims[0] + tap[0];
+            float *input = &AT(c, x, out[0], channel, row, column);
+            float *weight =
+                &AT(c, w, out[1], tap[0], tap[1], flipped ? taps.dims[2] - 1 - tap[2] : tap[2]);
+            float *output = element(c, y, out);
+            if (result == y)
+                *output += *input * *weight;
+            else if (result == x)
+                *input += *output * *weight;
+            else
+                *weight += *output * *input;
+        } while (index_next(tap, &taps));
+    } while (index_next(out, &y->shape));
+}
+
+static void conv_reference(const node *n, const call *c)
+{
+    const node *bias = input_of(c->graph, n, 2);
+    int64_t index[COVEY_MAX_RANK] = {0};
+    do
+        *element(c, n, index) = bias->id ? AT(c, bias, index[1]) : 0;
+    while (index_next(index, &n->shape));
+    convolve(c, n, input_of(c->graph, n, 0), input_of(c->graph, n, 1), n, false);
+}
+
+static void input_gradient_reference(const node *n, const call *c)
+{
+    fill_elements(c, n, 0);
+    convolve(c, n, n, input_of(c->graph, n, 1), input_of(c->graph, n, 0), true);
+}
+
+static void weight_gradient_reference(const node *n, const call *c)
+{
+    fill_elements(c, n, 0);
+    convolve(c, n, input_of(c->graph, n, 0), n, input_of(c->graph, n, 1), false);
+}
+
+/* Operands: the output's gradient, and the weight with its columns reversed, so that both are
+ * read in ascending order. */
+const op op_conv_input_gradient = {.name = "conv input gradient",
+                                   .kind = KIND_KERNEL,
+                                   .layout = LAYOUT_CONV_INPUT_GRADIENT,
+                                   .has_epilogue = true,
+                                   .reference = input_gradient_reference};
+
+/* Operands: the input, and the output's gradient. */
+const op op_conv_weight_gradient = {.name = "conv weight gradient",
+                                    .kind = KIND_KERNEL,
+                                    .layout = LAYOUT_CONV_WEIGHT_GRADIENT,
+                                    .reference = weight_gradient_reference};
+
+static void conv_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
+{
+    const node *x = input_of(graph, n, 0), *w = input_of(graph, n, 1);
+    int64_t width = w->shape.dims[3];
+    covey_value flipped = covey_slice(graph, w->id, 3, width - 1, width, -1);
+    inputs[1] = graph_add(graph, &op_conv_weight_gradient, &w->shape, n->attr, VALUES(x->id, g));
+    inputs[0] = graph_add(graph, &op_conv_input_gradient, &x->shape, n->attr, VALUES(g, flipped));
+    if (n->input_count == 3)
+        inputs[2] = covey_reshape(graph, SUM(g, all_axes(&n->shape) & ~2U),
+                                  input_of(graph, n, 2)->shape);
+}
+
+const op op_conv = {.name = "conv2d",
+                    .kind = KIND_KERNEL,
+                    .layout = LAYOUT_CONV,
+                    .has_epilogue = true,
+                    .gradient = conv_gradient,
+                    .reference = conv_reference};
+
+covey_value covey_conv2d(covey_graph *graph, covey_value x, covey_value weight, covey_value bias,
+                         covey_conv options)
+{
+    const covey_value operands[] = {x, weight, bias};
+    int count = bias ? 3 : 2;
+    if (!graph_accepts(graph, "conv2d", operands, count))
+        return COVEY_NONE;
+    const covey_shape *in = shape_of(graph, x), *w = shape_of(graph, weight);
+    options.groups += options.groups == 0;
+    if (in->rank != 4 || w->rank != 4 || options.groups < 0 || w->dims[0] % options.groups ||
+        in->dims[1] % options.groups || w->dims[1] != in->dims[1] / options.groups)
+        return graph_fail(graph, "conv2d: the weight %s, in %d groups, does not fit the input %s",
+                          SHOW(w), options.groups, SHOW(in));
+    if (bias && !shape_equal(shape_of(graph, bias), &(covey_shape){1, {w->dims[0]}}))
+        return graph_fail(graph, "conv2d: the bias %s does not fit the weight %s",
+                          SHOW(shape_of(graph, bias)), SHOW(w));
+    covey_shape shape = {4, {in->dims[0], w->dims[0]}};
+    for (int axis = 0; axis < 2; axis++) {
+        options.stride[axis] += options.stride[axis] == 0;
+        options.dilation[axis] += options.dilation[axis] == 0;
+        if (options.stride[axis] < 0 || options.dilation[axis] < 0 || options.padding[axis] < 0)
+            return graph_fail(graph, "conv2d: a stride, padding or dilation is negative");
+        int64_t padded = in->dims[2 + axis] + 2 * (int64_t)options.padding[axis];
+        if (w->dims[2 + axis] - 1 > (padded - 1) / options.dilation[axis])
+            return graph_fail(graph, "conv2d: the kernel of %s reaches past the padded input %s",
+                              SHOW(w), SHOW(in));
+        int64_t reach = options.dilation[axis] * (w->dims[2 + axis] - 1) + 1;
+        shape.dims[2 + axis] = (padded - reach) / options.stride[axis] + 1;
+    }
+    return graph_add(graph, &op_conv, &shape, (attributes){.conv = options}, operands, count);
+}

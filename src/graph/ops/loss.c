@@ -1,0 +1,171 @@
+/* Losses, written as formulas over the other ops. */
+#include "graph/ops.h"
+
+enum { CLASS_AXIS = 1, CLASSES = 1U << CLASS_AXIS };
+
+static covey_value weighted(covey_graph *graph, covey_value x, covey_value weight)
+{
+    return weight ? MUL(x, weight) : x;
+}
+
+static covey_value total(covey_graph *graph, covey_value x)
+{
+    return covey_reshape(graph, SUM(x, all_axes(shape_of(graph, x))), (covey_shape){0});
+}
+
+static covey_value reduce_loss(covey_graph *graph, covey_value each, covey_value count,
+                               covey_loss_reduction reduction)
+{
+    if (reduction == COVEY_LOSS_EACH)
+        return each;
+    return reduction == COVEY_LOSS_SUM ? total(graph, each) : DIV(total(graph, each), count);
+}
+
+/* log_p [N, C, ...] and labels [N, 1, ...]; the result is shaped as labels, and not yet negated. */
+static covey_value label_likelihood(covey_value *count, covey_graph *graph, covey_value log_p,
+                                    covey_value labels, const covey_loss_options *options)
+{
+    const covey_shape *shape = shape_of(graph, log_p);
+    int64_t classes = shape->dims[CLASS_AXIS];
+    float ignored = (float)options->ignore_index;
+    require_bounds(graph, labels, (bounds){(float)(classes - 1), true, options->ignores, ignored});
+
+    covey_value zero = NUMBER(0), skipped = COVEY_NONE;
+    *count = NUMBER(shape_size(shape_of(graph, labels)));
+    if (options->ignores) {
+        skipped = EQUAL(labels, NUMBER(ignored));
+        *count = SUB(*count, total(graph, skipped));
+        if (options->ignore_index >= 0)
+            labels = WHERE(skipped, NUMBER(-1), labels);
+    }
+    covey_value chosen = EQUAL(labels, positions(graph, shape, CLASS_AXIS));
+    if (options->weight)
+        *count = total(graph, WHERE(chosen, options->weight, zero));
+
+    /* Selected, not multiplied: other classes may be masked with -inf. */
+    log_p = weighted(graph, log_p, options->weight);
+    covey_value likelihood = SUM(WHERE(chosen, log_p, zero), CLASSES);
+    if (!options->smoothing)
+        return likelihood;
+    covey_value spread = SUM(log_p, CLASSES);
+    if (skipped)
+        spread = WHERE(skipped, zero, spread);
+    return ADD(MUL(SUB(NUMBER(1), options->smoothing), likelihood),
+               MUL(DIV(options->smoothing, NUMBER(classes)), spread));
+}
+
+static covey_value soft_likelihood(covey_graph *graph, covey_value log_p, covey_value target,
+                                   const covey_loss_options *options)
+{
+    if (options->smoothing)
+        target = ADD(MUL(target, SUB(NUMBER(1), options->smoothing)),
+                     DIV(options->smoothing, NUMBER(shape_of(graph, log_p)->dims[CLASS_AXIS])));
+    return SUM(weighted(graph, MUL(log_p, target), options->weight), CLASSES);
+}
+
+static covey_value class_loss(covey_graph *graph, bool from_logits, covey_value output,
+                              covey_value target, covey_loss_options options)
+{
+    if (!has_axis(graph, "loss", output, CLASS_AXIS))
+        return COVEY_NONE;
+    const covey_shape *shape = shape_of(graph, output);
+    covey_shape kept = *shape, rows = {shape->rank - 1, {shape->dims[0]}};
+    kept.dims[CLASS_AXIS] = 1;
+    for (int axis = 2; axis < shape->rank; axis++)
+        rows.dims[axis - 1] = shape->dims[axis];
+    bool soft = from_logits && shape_equal(shape_of(graph, target), shape);
+    if (!soft && !shape_equal(shape_of(graph, target), &rows))
+        return graph_fail(graph, "loss: the target %s does not fit the output %s",
+                          SHOW(shape_of(graph, target)), SHOW(shape));
+    if (options.weight)
+        options.weight = covey_reshape(
+            graph, options.weight, shape_along(shape->rank, CLASS_AXIS, shape->dims[CLASS_AXIS]));
+
+    covey_value log_p = from_logits ? covey_log_softmax(graph, output, CLASS_AXIS) : output;
+    covey_value count = NUMBER(shape_size(&rows));
+    covey_value likelihood =
+        soft ? soft_likelihood(graph, log_p, target, &options)
+             : label_likelihood(&count, graph, log_p, covey_reshape(graph, target, kept), &options);
+    return NEG(
+        reduce_loss(graph, covey_reshape(graph, likelihood, rows), count, options.reduction));
+}
+
+/* PyTorch bounds the logarithms and the slope separately, so neither follows from the other. */
+static void bce_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
+{
+    covey_value p = n->inputs[1], target = n->inputs[2], q = SUB(NUMBER(1), p);
+    inputs[1] = DIV(MUL(g, SUB(p, target)), BINARY(COVEY_MAXIMUM, MUL(q, p), NUMBER(1e-12)));
+    inputs[2] = MUL(g, UNARY(COVEY_LOG, DIV(q, p)));
+}
+
+static covey_value bce(covey_graph *graph, covey_value p, covey_value target)
+{
+    static const op op_bce = {.name = "bce", .kind = KIND_ALIAS, .gradient = bce_gradient};
+    require_bounds(graph, target, (bounds){.high = 1});
+    covey_value log_p = BINARY(COVEY_MAXIMUM, UNARY(COVEY_LOG, p), NUMBER(-100));
+    covey_value log_q = BINARY(COVEY_MAXIMUM, UNARY(COVEY_LOG1P, NEG(p)), NUMBER(-100));
+    covey_value loss = SUB(MUL(SUB(target, NUMBER(1)), log_q), MUL(target, log_p));
+    return graph_add(graph, &op_bce, shape_of(graph, p), NO_ATTRIBUTES, VALUES(loss, p, target));
+}
+
+static covey_value bce_with_logits(covey_graph *graph, covey_value x, covey_value target,
+                                   covey_value positive_weight)
+{
+    covey_value positive = MUL(weighted(graph, target, positive_weight),
+                               UNARY(COVEY_SOFTPLUS, NEG(x)));
+    return ADD(positive, MUL(SUB(NUMBER(1), target), UNARY(COVEY_SOFTPLUS, x)));
+}
+
+/* The error, clamped, is the slope on both sides of the bend. */
+static covey_value huber(covey_graph *graph, covey_value error, covey_value delta)
+{
+    covey_value slope = BINARY(COVEY_MAXIMUM, BINARY(COVEY_MINIMUM, error, delta), NEG(delta));
+    slope = covey_detach(graph, slope);
+    return MUL(slope, SUB(error, MUL(slope, NUMBER(0.5))));
+}
+
+static covey_value element_loss(covey_graph *graph, covey_loss_kind kind, covey_value output,
+                                covey_value target, const covey_loss_options *options)
+{
+    covey_value error = SUB(output, target);
+    switch (kind) {
+    case COVEY_MSE:
+        return MUL(error, error);
+    case COVEY_L1:
+        return UNARY(COVEY_ABS, error);
+    case COVEY_HUBER:
+        return huber(graph, error, options->delta ? options->delta : NUMBER(1));
+    case COVEY_BCE:
+        return bce(graph, output, target);
+    case COVEY_BCE_WITH_LOGITS:
+        return bce_with_logits(graph, output, target, options->positive_weight);
+    default:
+        return graph_fail(graph, "loss: there is no kind %d", (int)kind);
+    }
+}
+
+covey_value covey_loss(covey_graph *graph, covey_loss_kind kind, covey_value output,
+                       covey_value target, covey_loss_options options)
+{
+    if (!graph_accepts(graph, "loss", VALUES(output, target)))
+        return COVEY_NONE;
+    bool by_class = kind == COVEY_CROSS_ENTROPY || kind == COVEY_NLL;
+    if ((unsigned)options.reduction > COVEY_LOSS_EACH)
+        return graph_fail(graph, "loss: there is no reduction %d", (int)options.reduction);
+    if ((options.smoothing && kind != COVEY_CROSS_ENTROPY) ||
+        (options.delta && kind != COVEY_HUBER) || (options.ignores && !by_class) ||
+        (options.positive_weight && kind != COVEY_BCE_WITH_LOGITS))
+        return graph_fail(graph, "loss: an option is set that kind %d does not take", (int)kind);
+    if (shape_of(graph, options.smoothing)->rank || shape_of(graph, options.delta)->rank)
+        return graph_fail(graph, "loss: smoothing and delta must have rank 0");
+    if (by_class)
+        return class_loss(graph, kind == COVEY_CROSS_ENTROPY, output, target, options);
+
+    const covey_shape *shape = shape_of(graph, output);
+    covey_value each =
+        weighted(graph, element_loss(graph, kind, output, target, &options), options.weight);
+    if (!shape_equal(shape, shape_of(graph, target)) || !shape_equal(shape, shape_of(graph, each)))
+        return graph_fail(graph, "loss: the target %s or a weight does not fit the output %s",
+                          SHOW(shape_of(graph, target)), SHOW(shape));
+    return reduce_loss(graph, each, NUMBER(shape_size(shape)), options.reduction);
+}

@@ -1,0 +1,97 @@
+/* Batch normalisation, as reductions and element-wise ops that the fusion pass joins. */
+#include "graph/ops.h"
+
+enum { RESULT, X, WEIGHT, BIAS, MEAN, INVERSE_DEVIATION };
+
+static unsigned all_but_channels(const covey_shape *shape)
+{
+    return all_axes(shape) & ~2U;
+}
+
+static int64_t values_per_channel(const covey_shape *shape)
+{
+    return shape_size(shape) / shape->dims[1];
+}
+
+/* By hand, because it takes two passes over x where differentiating the formula takes three.
+ * x is centred anew in each, which is cheaper than storing it. */
+static void norm_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
+{
+    const covey_value *in = n->inputs;
+    unsigned axes = all_but_channels(&n->shape);
+    covey_value count = NUMBER(values_per_channel(&n->shape));
+    inputs[BIAS] = SUM(g, axes);
+    inputs[WEIGHT] = MUL(SUM(MUL(g, SUB(in[X], in[MEAN])), axes), in[INVERSE_DEVIATION]);
+
+    covey_value slope = DIV(MUL(inputs[WEIGHT], in[INVERSE_DEVIATION]), count);
+    covey_value level = DIV(inputs[BIAS], count);
+    covey_value scale = MUL(in[WEIGHT], in[INVERSE_DEVIATION]);
+    covey_value explained = ADD(MUL(SUB(in[X], in[MEAN]), slope), level);
+    inputs[X] = MUL(SUB(g, explained), scale);
+}
+
+static const op op_batch_norm = {
+    .name = "batch_norm", .kind = KIND_ALIAS, .gradient = norm_gradient};
+
+static covey_value per_channel(covey_graph *graph, covey_value vector, const covey_shape *x,
+                               float absent)
+{
+    covey_shape shape = shape_along(x->rank, 1, x->dims[1]);
+    if (!vector)
+        return covey_expand(graph, NUMBER(absent), shape);
+    if (!shape_equal(shape_of(graph, vector), &(covey_shape){1, {x->dims[1]}}))
+        return graph_fail(graph, "batch_norm: %s is not one value per channel of %s",
+                          SHOW(shape_of(graph, vector)), SHOW(x));
+    return covey_reshape(graph, vector, shape);
+}
+
+static void move_average(covey_graph *graph, covey_value buffer, covey_value observed,
+                         covey_value momentum)
+{
+    node *state = node_of(graph, buffer);
+    if (state->op->kind != KIND_STATE || state->needs_gradient) {
+        graph_fail(graph, "batch_norm: running statistics must be buffers");
+        return;
+    }
+    observed = covey_reshape(graph, covey_detach(graph, observed), state->shape);
+    state->assigned = ADD(MUL(momentum, observed), MUL(SUB(NUMBER(1), momentum), buffer));
+}
+
+covey_value covey_batch_norm(covey_graph *graph, covey_value x, covey_norm options)
+{
+    if (!has_axis(graph, "batch_norm", x, 1))
+        return COVEY_NONE;
+    const covey_shape *shape = shape_of(graph, x);
+    int64_t count = values_per_channel(shape);
+    if (options.training && count == 1)
+        return graph_fail(graph, "batch_norm: training needs more than one value per channel");
+    if (!options.running_mean != !options.running_var ||
+        (!options.training && !options.running_mean))
+        return graph_fail(graph, "batch_norm: a running statistic is missing");
+    if (shape_of(graph, options.momentum)->rank || shape_of(graph, options.eps)->rank)
+        return graph_fail(graph, "batch_norm: momentum and eps must have rank 0");
+
+    covey_value weight = per_channel(graph, options.weight, shape, 1);
+    covey_value bias = per_channel(graph, options.bias, shape, 0);
+    covey_value mean = per_channel(graph, options.running_mean, shape, 0);
+    covey_value variance = per_channel(graph, options.running_var, shape, 1);
+    if (options.training) {
+        mean = covey_reduce(graph, COVEY_MEAN, x, all_but_channels(shape));
+        covey_value centred = SUB(x, mean);
+        covey_value squares = SUM(MUL(centred, centred), all_but_channels(shape));
+        variance = DIV(squares, NUMBER(count));
+        if (options.running_mean) {
+            covey_value momentum = options.momentum ? options.momentum : NUMBER(0.1);
+            move_average(graph, options.running_mean, mean, momentum);
+            move_average(graph, options.running_var, DIV(squares, NUMBER(count - 1)), momentum);
+        }
+    }
+    covey_value eps = options.eps ? options.eps : NUMBER(1e-5);
+    covey_value inverse = DIV(NUMBER(1), UNARY(COVEY_SQRT, ADD(variance, eps)));
+    covey_value scale = MUL(inverse, weight);
+    covey_value y = ADD(MUL(SUB(x, mean), scale), bias);
+    if (!options.training)
+        return y;
+    return graph_add(graph, &op_batch_norm, shape, NO_ATTRIBUTES,
+                     VALUES(y, x, weight, bias, mean, inverse));
+}

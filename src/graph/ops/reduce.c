@@ -1,0 +1,158 @@
+/* Sum, product and maximum over axes, and what is made of them. */
+#include "graph/ops.h"
+
+#include <math.h>
+
+float reduction_identity(int function)
+{
+    return function == COVEY_ADD ? 0 : function == COVEY_MUL ? 1 : -INFINITY;
+}
+
+static void reduce_reference(const node *n, const call *c)
+{
+    const node *x = input_of(c->graph, n, 0);
+    placement to = broadcast_placement(n, &x->shape);
+    fill_elements(c, n, reduction_identity(n->attr.function));
+    int64_t index[COVEY_MAX_RANK] = {0};
+    do {
+        float *total = address(c, &to) + index_offset(index, to.strides, x->shape.rank);
+        *total = elementwise_ops[n->attr.function].scalar(*total, *element(c, x, index), 0);
+    } while (index_next(index, &x->shape));
+}
+
+static unsigned reduced_axes(const covey_graph *graph, const node *n)
+{
+    unsigned axes = 0;
+    for (int axis = 0; axis < n->shape.rank; axis++)
+        if (n->shape.dims[axis] != input_of(graph, n, 0)->shape.dims[axis])
+            axes |= 1U << axis;
+    return axes;
+}
+
+static void sum_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
+{
+    inputs[0] = covey_expand(graph, g, input_of(graph, n, 0)->shape);
+}
+
+/* Each entry's slope is the product of the others, which division alone misses at a zero. */
+static void product_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
+{
+    unsigned axes = reduced_axes(graph, n);
+    covey_value zero = EQUAL(n->inputs[0], NUMBER(0));
+    covey_value safe = WHERE(zero, NUMBER(1), n->inputs[0]);
+    covey_value others = DIV(covey_reduce(graph, COVEY_PRODUCT, safe, axes), safe);
+    inputs[0] = WHERE(SUB(SUM(zero, axes), zero), NUMBER(0), MUL(g, others));
+}
+
+static void max_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
+{
+    covey_value tied = EQUAL(n->inputs[0], n->id);
+    inputs[0] = MUL(DIV(g, SUM(tied, reduced_axes(graph, n))), tied);
+}
+
+static void first_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
+{
+    unsigned axes = reduced_axes(graph, n);
+    covey_value x = n->inputs[0];
+    covey_value earliness = NEG(positions(graph, shape_of(graph, x), __builtin_ctz(axes)));
+    covey_value candidates = WHERE(LESS(x, n->id), NUMBER(-INFINITY), earliness);
+    covey_value first = covey_reduce(graph, COVEY_MAX, candidates, axes);
+    inputs[0] = WHERE(EQUAL(earliness, first), g, NUMBER(0));
+}
+
+#define OP(label, rule)                                                                            \
+    {                                                                                              \
+        .name = (label), .kind = KIND_REDUCTION, .gradient = (rule), .reference = reduce_reference \
+    }
+static const op op_sum = OP("sum", sum_gradient);
+static const op op_product = OP("product", product_gradient);
+static const op op_max = OP("max", max_gradient);
+static const op op_max_first = OP("max", first_gradient);
+
+static covey_value fold(covey_graph *graph, const op *operation, int function, covey_value x,
+                        unsigned axes)
+{
+    covey_shape shape = *shape_of(graph, x);
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (axes >> axis & 1)
+            shape.dims[axis] = 1;
+    if (shape_equal(&shape, shape_of(graph, x)))
+        return x;
+    return graph_add(graph, operation, &shape, (attributes){.function = function}, VALUES(x));
+}
+
+/* Taking this from x keeps exp from overflowing, and changes no softmax or its gradient. */
+static covey_value peak(covey_graph *graph, covey_value x, unsigned axes)
+{
+    return covey_detach(graph, fold(graph, &op_max, COVEY_MAXIMUM, x, axes));
+}
+
+static covey_value log_of_summed_exp(covey_graph *graph, covey_value x, unsigned axes)
+{
+    return UNARY(COVEY_LOG, fold(graph, &op_sum, COVEY_ADD, UNARY(COVEY_EXP, x), axes));
+}
+
+covey_value covey_reduce(covey_graph *graph, covey_reduction reduction, covey_value x,
+                         unsigned axes)
+{
+    if (!graph_accepts(graph, "reduce", VALUES(x)))
+        return COVEY_NONE;
+    const covey_shape *shape = shape_of(graph, x);
+    if (axes & ~all_axes(shape))
+        return graph_fail(graph, "reduce: %s lacks an axis of the mask %#x", SHOW(shape), axes);
+    switch (reduction) {
+    case COVEY_SUM:
+        return fold(graph, &op_sum, COVEY_ADD, x, axes);
+    case COVEY_MEAN: {
+        covey_value sum = fold(graph, &op_sum, COVEY_ADD, x, axes);
+        int64_t count = shape_size(shape) / shape_size(shape_of(graph, sum));
+        return DIV(sum, NUMBER(count));
+    }
+    case COVEY_PRODUCT:
+        return fold(graph, &op_product, COVEY_MUL, x, axes);
+    case COVEY_MAX:
+        return fold(graph, &op_max, COVEY_MAXIMUM, x, axes);
+    case COVEY_MAX_FIRST:
+        if (__builtin_popcount(axes) > 1)
+            return graph_fail(graph, "reduce: COVEY_MAX_FIRST takes one axis");
+        return fold(graph, &op_max_first, COVEY_MAXIMUM, x, axes);
+    case COVEY_LOG_SUM_EXP: {
+        covey_value top = peak(graph, x, axes);
+        top = WHERE(EQUAL(UNARY(COVEY_ABS, top), NUMBER(INFINITY)), NUMBER(0), top);
+        return ADD(log_of_summed_exp(graph, SUB(x, top), axes), top);
+    }
+    case COVEY_NORM: {
+        /* The root's slope is infinite at 0, where the norm's is taken to be 0. */
+        covey_value squares = fold(graph, &op_sum, COVEY_ADD, MUL(x, x), axes);
+        return WHERE(squares, UNARY(COVEY_SQRT, WHERE(squares, squares, NUMBER(1))), NUMBER(0));
+    }
+    }
+    return graph_fail(graph, "reduce: there is no reduction %d", (int)reduction);
+}
+
+covey_value covey_softmax(covey_graph *graph, covey_value x, int axis)
+{
+    if (!has_axis(graph, "softmax", x, axis))
+        return COVEY_NONE;
+    covey_value raised = UNARY(COVEY_EXP, SUB(x, peak(graph, x, 1U << axis)));
+    return DIV(raised, SUM(raised, 1U << axis));
+}
+
+covey_value covey_log_softmax(covey_graph *graph, covey_value x, int axis)
+{
+    if (!has_axis(graph, "log_softmax", x, axis))
+        return COVEY_NONE;
+    covey_value shifted = SUB(x, peak(graph, x, 1U << axis));
+    return SUB(shifted, log_of_summed_exp(graph, shifted, 1U << axis));
+}
+
+covey_value sum_to_shape(covey_graph *graph, covey_value x, const covey_shape *shape)
+{
+    const covey_shape *wide = shape_of(graph, x);
+    int missing = wide->rank - shape->rank;
+    unsigned axes = 0;
+    for (int axis = 0; axis < wide->rank; axis++)
+        if (axis < missing || shape->dims[axis - missing] == 1)
+            axes |= 1U << axis;
+    return covey_reshape(graph, SUM(x, axes), *shape);
+}
