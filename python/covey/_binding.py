@@ -1,0 +1,126 @@
+"""Lends a member's tensors to the C library, which reads and writes them where they are."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey._data import Block
+from covey._library import Column, Dtype, Feed, Shape, State, array
+from covey._plan import Plan
+from covey._trace import Trace
+
+_DTYPES = {
+    torch.float32: Dtype.FLOAT32,
+    torch.float64: Dtype.FLOAT64,
+    torch.int64: Dtype.INT64,
+    torch.int32: Dtype.INT32,
+    torch.uint8: Dtype.UINT8,
+    torch.bool: Dtype.UINT8,
+}
+
+StateNames = Sequence[tuple[tuple[str, str], ...]]  # per parameter group
+
+
+def feed_of(block: Block) -> Feed:
+    """It points into the block, which must outlive it."""
+    tensors, first = block.columns, block.first + block.start * block.batch_size
+    if block.rows is None and block.order is None:  # their batches may differ in length
+        sizes = [shape[0] if shape else 1 for shape in block.shapes]
+        tensors = [t[block.first + block.start * n :] for t, n in zip(tensors, sizes, strict=True)]
+        first = 0
+    columns = [
+        Column(t.data_ptr(), _DTYPES[t.dtype], Shape.of(t.shape), array(ctypes.c_int64, t.stride()))
+        for t in tensors
+    ]
+    feed = Feed(array(Column, columns), len(columns), first=first)
+    if block.rows is not None:
+        feed.rows, feed.row_count = block.rows.data_ptr(), len(block.rows)
+    if block.order is not None:
+        feed.shuffle, (feed.seed, feed.epoch) = True, block.order
+    return feed
+
+
+class Binding:
+    """The states of one member for one plan. Optimizer state that is missing is made."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        plan: Plan,
+        tensors: Sequence[Tensor],
+        optimizer: torch.optim.Optimizer | None = None,
+        names: StateNames = (),
+    ) -> None:
+        self.states = (State * len(trace.graph.slots))()
+        self._held: list[Any] = []  # so that no memory is freed under the C threads
+        self._repacked: list[tuple[Tensor, Tensor]] = []
+        self._written: list[Tensor] = []
+        self._new_state: list[tuple[Any, Tensor, str, Tensor]] = []
+        self._counters = [(tensors[number], step) for number, step in trace.counters.items()]
+        self.is_in_place = True
+        groups = {
+            id(parameter): number
+            for number, group in enumerate(optimizer.param_groups if optimizer else ())
+            for parameter in group["params"]
+        }
+        for state, slot, trained in zip(self.states, trace.graph.slots, plan.trained, strict=True):
+            if isinstance(slot, ctypes.c_float):
+                state.data = ctypes.addressof(slot)
+                continue
+            tensor = tensors[slot] if isinstance(slot, int) else slot
+            written = trained or (isinstance(slot, int) and slot in trace.written)
+            state.data = self._lend(tensor, written)
+            if written:
+                self._written.append(tensor)
+            if trained:
+                state.group = groups[id(tensor)]
+                self._lend_state(state, optimizer, tensor, names[state.group])
+
+    def _lend(self, tensor: Tensor, written: bool) -> int:
+        if not (tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.is_cpu):
+            self.is_in_place = False
+            original, tensor = tensor, tensor.detach().to("cpu", torch.float32).contiguous()
+            if written:
+                self._repacked.append((original, tensor))
+        self._held.append(tensor.untyped_storage())
+        return tensor.data_ptr()
+
+    def _lend_state(self, state: State, optimizer: Any, parameter: Tensor, names: Any) -> None:
+        known = optimizer.state.get(parameter, {})
+        for field, name in names:
+            shape = () if name == "step" else parameter.shape
+            value = known.get(name)
+            if name == "step" and isinstance(value, int | float):
+                value = known[name] = torch.tensor(float(value), dtype=torch.float32)
+            if value is None:
+                value = (
+                    parameter.new_zeros(()) if name == "step" else torch.zeros_like(parameter.data)
+                )
+                self._new_state.append((optimizer, parameter, name, value))
+            elif not isinstance(value, Tensor) or value.shape != shape:
+                raise ValueError(
+                    f"its optimizer's {name} does not fit a parameter of shape "
+                    f"{list(parameter.shape)}"
+                )
+            setattr(state, field, self._lend(value, True))
+        if names and not state.updates:  # SGD only needs to know whether its buffer is new
+            self._held.append(ctypes.c_float(known.get("momentum_buffer") is not None))
+            state.updates = ctypes.addressof(self._held[-1])
+
+    def settle(self, steps: int) -> None:
+        """Makes the user's objects show the steps that were taken."""
+        if steps == 0:
+            return
+        for original, packed in self._repacked:
+            original.data.copy_(packed)
+        for optimizer, parameter, name, value in self._new_state:
+            optimizer.state[parameter][name] = value
+        self._new_state.clear()
+        for counter, step in self._counters:
+            counter.add_(step * steps)
+        # So that autograd notices if a graph that saved the old values is used.
+        if self._written:
+            torch.autograd.graph.increment_version(self._written)

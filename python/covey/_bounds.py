@@ -1,0 +1,37 @@
+"""Checks a block's labels and targets against what its loss was seen to require."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from covey._data import Block
+from covey._member import Member
+from covey._watch import Bound
+
+
+def check_bounds(member: Member, block: Block, bounds: Iterable[Bound], done: set[Any]) -> None:
+    """Looks at all of the block's rows, once for all members that ask the same in `done`."""
+    for bound in bounds:
+        column = block.columns[bound.column]
+        key = (id(column), id(block.rows), bound.elements, bound.classes, bound.ignored)
+        if key in done:
+            continue
+        done.add(key)
+        values = column if block.rows is None else column[block.rows]
+        values = values.reshape(len(values), -1)
+        if len(bound.elements) < values.shape[1]:
+            values = values[:, list(bound.elements)]
+        if bound.classes is None:
+            bad = ~((values >= 0) & (values <= 1))
+        else:
+            values = values.long()
+            bad = ((values < 0) | (values >= bound.classes)) & (values != bound.ignored)
+        if bad.any():
+            row, element = bad.nonzero()[0].tolist()
+            value = values[row, element].item()
+            where = f" in row {row}" if block.is_table else ""
+            problem = (
+                f"target {value:g}{where} is out of the range 0 to 1"
+                if bound.classes is None
+                else f"label {value}{where} is out of range for {bound.classes} classes"
+            )
+            raise ValueError(f"member {member.index}: {problem}")

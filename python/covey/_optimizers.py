@@ -1,0 +1,144 @@
+"""Reads torch.optim's settings and state for the native engine."""
+
+import collections
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from covey._library import Algorithm, Optimizer
+from covey._member import Member
+
+_ALGORITHMS: dict[type, Algorithm] = {
+    torch.optim.SGD: Algorithm.SGD,
+    torch.optim.Adam: Algorithm.ADAM,
+    torch.optim.AdamW: Algorithm.ADAM,
+    torch.optim.RMSprop: Algorithm.RMSPROP,
+}
+
+
+def nested_schedulers(scheduler: Any) -> list[Any]:
+    inner = getattr(scheduler, "_schedulers", ())
+    return [scheduler, *(s for child in inner for s in nested_schedulers(child))]
+
+
+def refusal(member: Member) -> str | None:
+    """Why the native engine cannot take this member's optimizer steps."""
+    optimizer = member.optimizer
+    assert optimizer is not None
+    name = type(optimizer).__name__
+    if type(optimizer) not in _ALGORITHMS:
+        return f"the optimizer {name} is not torch.optim's SGD, Adam, AdamW or RMSprop"
+    everyone: Any = sys.modules["torch.optim.optimizer"]
+    if (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or everyone._global_optimizer_pre_hooks
+        or everyone._global_optimizer_post_hooks
+    ):
+        return "its optimizer has a step hook"
+    own = vars(optimizer)
+    if "zero_grad" in own or ("step" in own and not hasattr(own["step"], "_wrapped_by_lr_sched")):
+        return "a method of its optimizer has been replaced"
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        return "its optimizer is differentiable"
+    if member.schedule == "step" and member.scheduler is not None:
+        # Its rates are worked out ahead of the steps, so it must do nothing else.
+        for scheduler in nested_schedulers(member.scheduler):
+            if type(scheduler).step.__module__ != LRScheduler.__module__:
+                return f"the scheduler {type(scheduler).__name__} has a step method of its own"
+        if any(isinstance(group["lr"], Tensor) for group in optimizer.param_groups):
+            return "its scheduled lr is a tensor"
+    return None
+
+
+def settings_of(optimizer: torch.optim.Optimizer) -> list[Optimizer]:
+    """One per parameter group."""
+    algorithm = _ALGORITHMS[type(optimizer)]
+    settings = []
+    for group in optimizer.param_groups:
+        momentum, decay = group.get("momentum", 0), group.get("alpha", 0)
+        if algorithm == Algorithm.ADAM:
+            momentum, decay = group["betas"]
+        decoupled = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
+        settings.append(
+            Optimizer(
+                algorithm,
+                bool(group.get("maximize")),
+                algorithm == Algorithm.SGD and bool(group["nesterov"]),
+                algorithm == Algorithm.ADAM and bool(group["amsgrad"]),
+                algorithm == Algorithm.RMSPROP and bool(group["centered"]),
+                algorithm == Algorithm.ADAM and bool(decoupled),
+                float(group["lr"]),
+                float(group["weight_decay"]),
+                float(group.get("eps", 0)),
+                float(momentum),
+                float(decay),
+                float(group.get("dampening", 0)),
+            )
+        )
+    return settings
+
+
+def state_names(settings: Iterable[Optimizer]) -> tuple[tuple[str, str], ...]:
+    """The fields of covey_state that one group's steps use, with torch.optim's names for them."""
+    names: dict[str, str] = {}
+    for step in settings:
+        if step.algorithm == Algorithm.ADAM:
+            names.update(updates="step", momentum="exp_avg", squares="exp_avg_sq")
+        elif step.algorithm == Algorithm.RMSPROP:
+            names.update(updates="step", squares="square_avg")
+        if step.algorithm != Algorithm.ADAM and step.momentum != 0:
+            names["momentum"] = "momentum_buffer"
+        if step.amsgrad or step.centered:
+            names["extra"] = "max_exp_avg_sq" if step.amsgrad else "grad_avg"
+    return tuple(names.items())
+
+
+def separate_state(members: Iterable[Member]) -> None:
+    """`load_state_dict` can leave two optimizers with the same tensors: gives each its own."""
+    uses = collections.Counter[int]()
+    for member in members:
+        for state in member.optimizer.state.values() if member.optimizer else ():
+            for name, value in state.items() if isinstance(state, dict) else ():
+                if isinstance(value, Tensor) and value.layout == torch.strided:
+                    uses[value.data_ptr()] += 1
+                    if uses[value.data_ptr()] > 1:
+                        state[name] = value.clone()
+
+
+class Lookahead:
+    """Steps a scheduler ahead of its member, and can take it back to where the member got."""
+
+    def __init__(self, member: Member) -> None:
+        assert member.optimizer is not None
+        self._optimizer, self._scheduler = member.optimizer, member.scheduler
+        dicts: list[Any] = [*map(vars, nested_schedulers(self._scheduler)), *self._optimizer.param_groups]
+        self._before = [(entries, dict(entries)) for entries in dicts]
+        self._steps = 0
+
+    def settings(self, steps: int) -> list[Optimizer]:
+        """[steps][groups], flattened."""
+        table = []
+        for _ in range(steps):
+            table += settings_of(self._optimizer)
+            self._steps += 1
+            step_scheduler(self._optimizer, self._scheduler)
+        return table
+
+    def settle_at(self, steps: int) -> None:
+        if steps != self._steps:
+            for entries, before in self._before:
+                entries.clear()
+                entries.update(before)
+            self._steps = 0
+            self.settings(steps)
+
+
+def step_scheduler(optimizer: Any, scheduler: Any, *metric: float) -> None:
+    # Or the scheduler would warn that the optimizer, whose steps C takes, has taken none.
+    optimizer._opt_called = True
+    scheduler.step(*metric)

@@ -1,0 +1,80 @@
+"""The progress bar of `fit`."""
+
+import contextlib
+import importlib
+import importlib.util
+import math
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+_REDRAW_SECONDS = 0.1
+
+
+def _in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+class Progress:
+    def __init__(self, epochs: int, steps_per_epoch: int | None) -> None:
+        has_widgets = _in_notebook() and importlib.util.find_spec("ipywidgets") is not None
+        tqdm = importlib.import_module("tqdm.notebook" if has_widgets else "tqdm.std").tqdm
+        total = None if steps_per_epoch is None else steps_per_epoch * epochs
+        done = "{percentage:3.0f}%|{bar}| {remaining} left" if total else "{n_fmt} steps"
+        self._bar: Any = tqdm(
+            total=total,
+            desc=f"epoch 1/{epochs}",
+            unit=" steps",
+            unit_scale=True,
+            bar_format="{desc} " + done + ", {rate_noinv_fmt}{postfix}",
+            dynamic_ncols=not has_widgets,
+            mininterval=0,
+            miniters=0,
+            smoothing=0.1,
+        )
+        self._epochs = epochs
+        self._steps = 0
+        self._drawn = -math.inf
+        self._losses: Iterable[float] = ()
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(
+        cls, wanted: bool | None, epochs: int, steps_per_epoch: int | None
+    ) -> Iterator["Progress | None"]:
+        """By default there is a bar where somebody is looking, and none in a log."""
+        if wanted is None:
+            wanted = _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+        if not wanted:
+            yield None
+            return
+        progress = cls(epochs, steps_per_epoch)
+        try:
+            yield progress
+        finally:
+            progress._draw(max(progress._steps, progress._bar.n))
+            progress._bar.close()
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._bar.set_description_str(f"epoch {epoch + 1}/{self._epochs}", refresh=False)
+
+    def show(self, steps: int, is_final: bool, losses: Iterable[float]) -> None:
+        """`steps` are those of the current run, and count for good once it is final."""
+        total = self._steps + steps
+        if is_final:
+            self._steps = total
+        self._losses = losses
+        if time.monotonic() - self._drawn >= _REDRAW_SECONDS:
+            self._draw(total)
+
+    def _draw(self, steps: int) -> None:
+        # A diverged member counts as the worst.
+        losses = [math.inf if math.isnan(loss) else loss for loss in self._losses]
+        if losses:
+            text = f"loss best {min(losses):.4g}, median {statistics.median(losses):.4g}"
+            self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update(steps - self._bar.n)
+        self._drawn = time.monotonic()

@@ -1,0 +1,190 @@
+"""Rehearses a member on one batch: finds bad input, and records a graph if one can be trusted."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from covey._data import copy_batch
+from covey._graph import Graph, Unsupported, Value
+from covey._interrupt import Interrupts
+from covey._member import Member, Purpose
+from covey._recorder import Recorder
+from covey._snapshot import Snapshot
+from covey._watch import Bound, FunctionWatcher, OpWatcher
+
+
+@dataclass(frozen=True)
+class Output:
+    """A leaf of what inference returns: a value of the graph, a column of the batch, or None."""
+
+    value: Value | None = None
+    column: int | None = None
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(eq=False)
+class Trace:
+    graph: Graph
+    refusal: str | None  # why the graph must not be used
+    counters: dict[int, int]
+    bounds: list[Bound]
+    written: list[int]  # the member's tensors that the forward pass changes
+    result_bytes: int
+    loss: Value | None = None
+    outputs: list[Output] = field(default_factory=list)
+    structure: Any = None  # of the outputs
+
+
+def snapshot_of(member: Member, purpose: Purpose, *, undoable: bool = False) -> Snapshot:
+    others = () if purpose is Purpose.PREDICT else (member.loss, member.forward)
+    return Snapshot(member.model, *others, undoable=undoable)
+
+
+def torch_generators(device: torch.device | None) -> list[torch.Generator]:
+    if device is None or device.type != "cuda":
+        return [torch.default_generator]
+    return [torch.default_generator, torch.cuda.default_generators[device.index]]
+
+
+@contextlib.contextmanager
+def leaving_no_mark(member: Member, purpose: Purpose, changes: list[str]) -> Iterator[Snapshot]:
+    """Puts back Python and random state, and lists in `changes` what Python state had changed."""
+    snapshot = snapshot_of(member, purpose, undoable=True)
+    dice = Snapshot(random.random.__self__, np.random.mtrand._rand, undoable=True)  # type: ignore[attr-defined]
+    generators = [(g, g.get_state()) for g in torch_generators(member.device())]
+    identities = [
+        (t, t.data, t.requires_grad)
+        for t in snapshot.tensors
+        if type(t) in (Tensor, torch.nn.Parameter) and t.is_leaf
+    ]
+    try:
+        yield snapshot
+    finally:
+        with Interrupts():
+            for tensor, data, requires_grad in identities:
+                tensor.data = data
+                tensor.requires_grad = requires_grad
+            for generator, state in generators:
+                generator.set_state(state)
+            if changed := snapshot.restore():
+                changes.append(f"the forward pass changes {changed}")
+            if dice.restore():
+                changes.append("the forward pass draws from Python's or NumPy's random generator")
+
+
+def _custom_function(loss: Tensor) -> str | None:
+    """Its forward is recorded as ordinary ops, whose gradient is not the one it asks for."""
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            name = type(node).__name__.removesuffix("Backward")
+            return f"it uses the custom autograd.Function {name}"
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return None
+
+
+def _output(recorder: Recorder, leaf: Any, columns: list[Any], versions: list[int]) -> Output:
+    if leaf is None:
+        return Output()
+    if not isinstance(leaf, Tensor):
+        raise Unsupported(f"it returns a {type(leaf).__name__}")
+    for number, column in enumerate(columns):
+        if leaf is column and leaf._version == versions[number]:
+            return Output(column=number)
+    if leaf.dtype == torch.float64:
+        raise Unsupported("it returns torch.float64")
+    return Output(recorder.value_of(leaf), dtype=leaf.dtype)
+
+
+def _watched(
+    member: Member, purpose: Purpose, batch: Any, snapshot: Snapshot, bounds: list[Bound]
+) -> Trace:
+    trains = purpose is Purpose.TRAIN
+    trained = {id(p) for p in member.optimized() if p.requires_grad} if trains else set()
+    recorder = Recorder(snapshot.tensors, trained, trains)
+    columns = pytree.tree_leaves(batch)
+    try:
+        if snapshot.hazard:
+            raise Unsupported(snapshot.hazard)
+        for column in columns:
+            if not isinstance(column, Tensor):
+                raise Unsupported(f"the batch holds a {type(column).__name__}")
+            recorder.add_input(column)
+    except Unsupported as reason:
+        recorder.refuse(str(reason))
+    versions = [getattr(column, "_version", 0) for column in columns]
+
+    ops = OpWatcher(recorder, snapshot.tensors, columns, bounds)
+    # Saving nothing spares memory, and hides autograd's own detach, which looks like the user's.
+    nothing_saved = torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t)
+    try:
+        with (
+            contextlib.nullcontext() if recorder.refusal else nothing_saved,
+            FunctionWatcher(ops),
+            ops,
+        ):
+            result = member.compute(purpose, batch)
+    finally:
+        with Interrupts():
+            for number, backup in ops.backups.items():
+                snapshot.tensors[number].data.copy_(backup)
+
+    if trains and not result.requires_grad:
+        raise ValueError("the loss depends on no parameter that requires a gradient")
+    leaves, structure = pytree.tree_flatten(result)
+    size = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+    trace = Trace(recorder.graph, None, recorder.counters, bounds, list(ops.backups), size)
+    trace.refusal = (_custom_function(result) if trains else None) or recorder.refusal
+    try:
+        if trace.refusal is None and trains:
+            trace.loss = recorder.value_of(result)
+        elif trace.refusal is None:
+            trace.outputs = [_output(recorder, leaf, columns, versions) for leaf in leaves]
+            trace.structure = structure
+    except Unsupported as reason:
+        trace.refusal = str(reason)
+    return trace
+
+
+def _unwatched(member: Member, purpose: Purpose, batch: Any, snapshot: Snapshot) -> int:
+    """Returns the size of the result."""
+    backups = [(t, t.detach().clone()) for t in snapshot.tensors]
+    try:
+        result = member.compute(purpose, batch)
+    finally:
+        with Interrupts():
+            for tensor, backup in backups:
+                if not torch.equal(tensor, backup):
+                    tensor.data.copy_(backup)
+    if purpose is Purpose.TRAIN and not result.requires_grad:
+        raise ValueError("the loss depends on no parameter that requires a gradient")
+    return sum(t.nbytes for t in pytree.tree_leaves(result) if isinstance(t, Tensor))
+
+
+def rehearse(member: Member, purpose: Purpose, batch: Any, bounds: list[Bound]) -> Trace:
+    """Raises what the member's own code raises on this batch. Changes nothing but `bounds`."""
+    changes: list[str] = []
+    try:
+        with leaving_no_mark(member, purpose, changes) as snapshot:
+            trace = _watched(member, purpose, copy_batch(batch, member.device()), snapshot, bounds)
+    except MemoryError:
+        raise
+    except Exception as error:
+        failure = f"it fails when traced ({str(error).partition(chr(10))[0]})"
+    else:
+        trace.refusal = trace.refusal or next(iter(changes), None)
+        return trace
+    # Watching may be what it failed on, so only a failure without that is the user's.
+    with leaving_no_mark(member, purpose, changes) as snapshot:
+        size = _unwatched(member, purpose, copy_batch(batch, member.device()), snapshot)
+    return Trace(Graph(), failure, {}, bounds, [], size)

@@ -1,0 +1,190 @@
+"""The modes through which a rehearsal sees what PyTorch is asked to do."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from covey._aten.losses import REDUCTIONS
+from covey._library import lib
+from covey._recorder import Recorder, location, storage_of
+
+# Each hands a tensor's values to Python or reaches into autograd, mostly without any op.
+_ESCAPES = frozenset(
+    """item tolist numpy __array__ __bool__ __int__ __float__ __index__ __complex__ __contains__
+    __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__ __set__ __delete__ apply_ map_ map2_
+    data_ptr storage untyped_storage register_hook register_post_accumulate_grad_hook retain_grad
+    backward grad _grad grad_fn requires_grad_ detach_ _version""".split()  # noqa: SIM905
+)
+_CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+
+# An op whose operands' sizes multiply to less than this cannot have a very large result.
+_WORTH_ESTIMATING = 2**28
+_WORTH_ASKING = 2**25  # bytes
+
+
+@dataclass(frozen=True)
+class Bound:
+    """What a loss requires of some elements of each row of one tensor of the batch."""
+
+    column: int
+    elements: tuple[int, ...]  # flat positions within a row
+    classes: int | None  # None for probabilities
+    ignored: int | None
+
+
+class OpWatcher(TorchDispatchMode):
+    """Passes ops to the recorder, and notes what any engine needs to know of them."""
+
+    def __init__(
+        self, recorder: Recorder, state: Sequence[Tensor], batch: Sequence[Any], bounds: list[Bound]
+    ) -> None:
+        TorchDispatchMode.__init__(self)
+        self.recorder = recorder
+        self.recording = True
+        self._bounds = bounds
+        self.backups: dict[int, Tensor] = {}  # of the state that was written, by its number
+        self._state = state
+        self._numbers: dict[int, list[int]] = {}
+        for number, tensor in enumerate(state):
+            if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel():
+                self._numbers.setdefault(storage_of(tensor), []).append(number)
+        # By storage: the batch's tensors, their casts, and which flat position each element has.
+        self._columns: dict[int, tuple[int, Tensor, Any]] = {
+            storage_of(leaf): (column, leaf, None)
+            for column, leaf in enumerate(batch)
+            if isinstance(leaf, Tensor) and leaf.dim()
+        }
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        with torch._C.DisableTorchFunction():
+            _check_memory(func, args, kwargs)
+            for tensor in _written(func, name, args, kwargs):
+                self._columns.pop(storage_of(tensor), None)
+                for number in self._numbers.get(storage_of(tensor), ()):
+                    if number not in self.backups:
+                        self.backups[number] = self._state[number].detach().clone()
+            if name in ("nll_loss_forward", "nll_loss2d_forward"):
+                self._require(args[1], args[0].shape[min(1, args[0].dim() - 1)], args[4])
+            elif name == "binary_cross_entropy":
+                self._require(args[1], None, None)
+            result = func(*args, **kwargs)
+            if name in ("_to_copy", "clone"):
+                self._follow_copy(args[0], result)
+            if func.namespace != "aten":
+                self.recorder.refuse(f"{func}{location()} is not supported")
+            elif self.recording:
+                self.recorder.record(name, args, kwargs, result)
+        return result
+
+    def _origin(self, tensor: Tensor) -> tuple[int, Tensor, Tensor] | None:
+        """The column that a tensor views, its batch, and where in that each element comes from."""
+        if storage_of(tensor) not in self._columns:
+            return None
+        column, leaf, copied = self._columns[storage_of(tensor)]
+        positions = torch.arange(leaf.numel()) if copied is None else copied[1]
+        return (
+            column,
+            leaf,
+            positions.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()),
+        )
+
+    def _follow_copy(self, source: Tensor, copy: Tensor) -> None:
+        origin = self._origin(source) if copy.is_contiguous() else None
+        if origin is not None:
+            # The copy is kept alive, so that its address stays its own.
+            self._columns[storage_of(copy)] = (*origin[:2], (copy, origin[2].flatten().clone()))
+
+    def _require(self, target: Tensor, classes: int | None, ignored: int | None) -> None:
+        origin = self._origin(target)
+        if origin is None:
+            return
+        column, leaf, positions = origin
+        positions = positions.unique()
+        elements = (positions % leaf[0].numel()).unique()
+        if len(positions) == len(elements) * len(leaf):  # the same in every row
+            self._bounds.append(Bound(column, tuple(elements.tolist()), classes, ignored))
+
+
+def _written(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    written: list[Any] = []
+    if name.endswith("batch_norm") and args[5]:  # whose schema does not admit it
+        written += args[3:5]
+    if func._schema.is_mutable:
+        for position, argument in enumerate(func._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                written.append(
+                    args[position] if position < len(args) else kwargs.get(argument.name)
+                )
+    return [t for t in pytree.tree_leaves(written) if isinstance(t, Tensor)]
+
+
+def _check_memory(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Refuses a result that the kernel would grant and then kill the process for."""
+    tensors = [a for a in args if isinstance(a, Tensor)]
+    if not tensors or not tensors[0].is_cpu or func.is_view:
+        return
+    if max(math.prod(t.numel() for t in tensors), 32 * tensors[0].numel()) < _WORTH_ESTIMATING:
+        return
+    try:
+        meta_args, meta_kwargs = pytree.tree_map_only(
+            Tensor, lambda t: torch.empty_like(t, device="meta"), (args, kwargs)
+        )
+        results = pytree.tree_leaves(func(*meta_args, **meta_kwargs))
+    except Exception:  # the real op will say what is wrong, if anything is
+        return
+    needed = sum(r.nbytes for r in results if isinstance(r, Tensor))
+    # Twice, for its gradient or the next op's result.
+    if needed > _WORTH_ASKING and 2 * needed > (free := lib.covey_available_memory()):
+        raise MemoryError(
+            f"{func.overloadpacket}{location()} gives {needed / 1e9:.3g} GB, which a step needs "
+            f"twice, and {free / 1e9:.3g} GB of memory is free; try a smaller batch_size"
+        )
+
+
+class FunctionWatcher(TorchFunctionMode):
+    """Sees the calls that emit no op, and keeps cross-entropy in one piece."""
+
+    def __init__(self, ops: OpWatcher) -> None:
+        super().__init__()
+        self._ops = ops
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = shown = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            shown = getattr(func.__self__, "__name__", name)
+        if name in _ESCAPES or shown in _ESCAPES:
+            what = "a branch on a tensor" if name == "__bool__" else f"Tensor.{shown}"
+            self._ops.recorder.refuse(f"{what}{location()} cannot be traced")
+        if func is not F.cross_entropy:
+            return func(*args, **kwargs)
+
+        bound = _CROSS_ENTROPY.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        if given["size_average"] is not None or given["reduce"] is not None:
+            return func(*args, **kwargs)
+        self._ops.recording = False
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._ops.recording = True
+        given["reduction"] = REDUCTIONS.get(given["reduction"], REDUCTIONS["mean"])
+        names = ("input", "target", "weight", "reduction", "ignore_index", "label_smoothing")
+        self._ops.recorder.record("cross_entropy_loss", [given[n] for n in names], {}, result)
+        return result
