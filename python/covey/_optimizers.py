@@ -116,7 +116,10 @@ class Lookahead:
     def __init__(self, member: Member) -> None:
         assert member.optimizer is not None
         self._optimizer, self._scheduler = member.optimizer, member.scheduler
-        dicts: list[Any] = [*map(vars, nested_schedulers(self._scheduler)), *self._optimizer.param_groups]
+        dicts: list[Any] = [
+            *map(vars, nested_schedulers(self._scheduler)),
+            *self._optimizer.param_groups,
+        ]
         self._before = [(entries, dict(entries)) for entries in dicts]
         self._steps = 0
 

@@ -23,7 +23,7 @@ class Progress:
         has_widgets = _in_notebook() and importlib.util.find_spec("ipywidgets") is not None
         tqdm = importlib.import_module("tqdm.notebook" if has_widgets else "tqdm.std").tqdm
         total = None if steps_per_epoch is None else steps_per_epoch * epochs
-        done = "{percentage:3.0f}%|{bar}| {remaining} left" if total else "{n_fmt} steps"
+        done = "{percentage:3.0f}%|{bar}| {remaining} left" if total else "{n} steps"
         self._bar: Any = tqdm(
             total=total,
             desc=f"epoch 1/{epochs}",

@@ -78,15 +78,19 @@ class Recorder:
         value = self.graph.call("input", Shape.of(tensor.shape or (1,)))
         self._bind(tensor, value.reshape(tensor.shape))
 
-    def value_of(self, tensor: Tensor) -> Value:
+    def _latest(self, tensor: Any) -> Value | Unusable | None:
         known = self._known.get(id(tensor))
         if known is None or known.tensor() is not tensor:
-            return self._add_state(tensor)
-        if isinstance(known.value, Unusable):
-            raise Unsupported(f"reading {known.value.what}")
+            return None
         if known.writes != self._writes.get(storage_of(tensor), 0):
-            raise Unsupported("reading a tensor that was changed in place through another view")
+            return Unusable("a tensor that was changed in place through another view")
         return known.value
+
+    def value_of(self, tensor: Tensor) -> Value:
+        value = self._latest(tensor)
+        if isinstance(value, Unusable):
+            raise Unsupported(f"reading {value.what}")
+        return value or self._add_state(tensor)
 
     def _add_state(self, tensor: Tensor) -> Value:
         number = self._numbers.get(id(tensor))
@@ -143,6 +147,10 @@ class Recorder:
         if in_place and stops_gradient and args[0].requires_grad:
             raise Unsupported("in place, under no_grad")
 
+        if rule.kind is Kind.MOVE and isinstance(unusable := self._latest(args[0]), Unusable):
+            for tensor in results:
+                self._bind(tensor, unusable)
+            return
         operands = (args, kwargs)
         if rule.kind not in (Kind.FACTORY, Kind.EMPTY):
             operands = pytree.tree_map_only(Tensor, self.value_of, operands)

@@ -144,7 +144,7 @@ def _watched(
     leaves, structure = pytree.tree_flatten(result)
     size = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
     trace = Trace(recorder.graph, None, recorder.counters, bounds, list(ops.backups), size)
-    trace.refusal = (_custom_function(result) if trains else None) or recorder.refusal
+    trace.refusal = snapshot.hazard or (trains and _custom_function(result)) or recorder.refusal
     try:
         if trace.refusal is None and trains:
             trace.loss = recorder.value_of(result)

@@ -86,7 +86,7 @@ class OpWatcher(TorchDispatchMode):
             if func.namespace != "aten":
                 self.recorder.refuse(f"{func}{location()} is not supported")
             elif self.recording:
-                self.recorder.record(name, args, kwargs, result)
+                self.recorder.record(name, _with_defaults(func, args), kwargs, result)
         return result
 
     def _origin(self, tensor: Tensor) -> tuple[int, Tensor, Tensor] | None:
@@ -116,6 +116,12 @@ class OpWatcher(TorchDispatchMode):
         elements = (positions % leaf[0].numel()).unique()
         if len(positions) == len(elements) * len(leaf):  # the same in every row
             self._bounds.append(Bound(column, tuple(elements.tolist()), classes, ignored))
+
+
+def _with_defaults(func: Any, args: Sequence[Any]) -> list[Any]:
+    """The dispatcher leaves out trailing arguments that equal their defaults."""
+    omitted = func._schema.arguments[len(args) :]
+    return [*args, *(argument.default_value for argument in omitted if not argument.kwarg_only)]
 
 
 def _written(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

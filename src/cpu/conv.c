@@ -13,8 +13,8 @@ typedef struct convolution {
     image from, to;
     const node *weight, *bias, *gate;
     int64_t kernel[2];
-    int64_t depth, rows;          /* channels read and written, per group */
-    int64_t tap_stride;           /* in the weight */
+    int64_t depth, rows; /* channels read and written, per group */
+    int64_t tap_stride;  /* in the weight */
     int64_t weight_row, weight_group;
     int parts;
 } convolution;

@@ -183,8 +183,8 @@ void lower_conv_weight_gradient(lowering *l, group *g)
                          .partials = n->place};
     v.strips_per_group = ceil_div(v.outputs, PANEL_WIDTH);
     v.strips = v.strips_per_group * v.options.groups;
-    int64_t pixels = v.outputs < FEW_OUTPUTS ? DOT_FLOATS / (v.dy.batch * v.outputs)
-                                             : PANEL_DEPTH / v.dy.batch;
+    int64_t pixels =
+        v.outputs < FEW_OUTPUTS ? DOT_FLOATS / (v.dy.batch * v.outputs) : PANEL_DEPTH / v.dy.batch;
     v.block_pixels = ceil_div(v.dy.width, ceil_div(v.dy.width, max64(1, pixels)));
 
     double work = (double)v.size * (double)(v.dy.height * v.dy.width * v.dy.batch);

@@ -5,8 +5,8 @@
 #include "cpu/lower.h"
 
 enum {
-    TILE = 512,                       /* floats */
-    MAX_OPERANDS = 4 * MAX_GROUP,     /* three read and one written by each node */
+    TILE = 512,                   /* floats */
+    MAX_OPERANDS = 4 * MAX_GROUP, /* three read and one written by each node */
     MAX_WHEELS = COVEY_MAX_RANK + 2,
 };
 

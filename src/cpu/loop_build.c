@@ -91,7 +91,8 @@ static int collapse_axes(int *axes, builder *b)
             continue;
         bool merges = count > 0;
         for (int i = 0; merges && i < b->operand_count; i++)
-            merges = b->places[i].strides[axis] == b->places[i].strides[inner] * b->shape.dims[inner];
+            merges =
+                b->places[i].strides[axis] == b->places[i].strides[inner] * b->shape.dims[inner];
         if (merges)
             b->shape.dims[inner] *= b->shape.dims[axis];
         else
@@ -148,9 +149,9 @@ static void choose_tiles(loop *p, builder *b)
         o->wheel_strides[1] = o->column_stride * p->tile_columns;
         for (int wheel = 2; wheel < count; wheel++)
             o->wheel_strides[wheel] = strides[axes[count + 1 - wheel]];
-        bool dense = o->column_stride == 1 &&
-                     (p->tile_rows == 1 ||
-                      (o->row_stride == p->columns && p->tile_columns == p->columns));
+        bool dense =
+            o->column_stride == 1 &&
+            (p->tile_rows == 1 || (o->row_stride == p->columns && p->tile_columns == p->columns));
         o->in_place = dense && (o->role == ROLE_READ || o->role == ROLE_WRITE);
         o->accumulates = p->tiles > 1 && o->wheel_strides[fastest] == 0;
     }

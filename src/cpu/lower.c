@@ -12,7 +12,8 @@ void *add_pass(lowering *l, pass_function run, size_t argument_size, int64_t par
 
 int parts_for(double work, int64_t pieces)
 {
-    int64_t worthwhile = work < (double)MAX_PARTS * PART_WORK ? (int64_t)work / PART_WORK : MAX_PARTS;
+    int64_t worthwhile =
+        work < (double)MAX_PARTS * PART_WORK ? (int64_t)work / PART_WORK : MAX_PARTS;
     return (int)clamp64(worthwhile, 1, pieces);
 }
 

@@ -128,8 +128,8 @@ void lower_matmul(lowering *l, group *g)
                 .rows = dims[swap],
                 .columns = dims[!swap],
                 .depth = input_of(graph, n, 0)->shape.dims[n->shape.rank - 1]};
-    m.packs = (m.columns > 1 && m.b.column != 1) ||
-              (m.b.row > NEAR_STEP && m.rows >= ROWS_WORTH_PACKING);
+    m.packs =
+        (m.columns > 1 && m.b.column != 1) || (m.b.row > NEAR_STEP && m.rows >= ROWS_WORTH_PACKING);
 
     int64_t width = l->kernels->panel_width, panels = ceil_div(m.columns, width);
     int64_t batches = n->shape.rank == 3 ? n->shape.dims[0] : 1;
@@ -138,7 +138,8 @@ void lower_matmul(lowering *l, group *g)
     m.block_rows = even_block(m.rows, MAX_BLOCK_ROWS, 6);
     m.row_blocks = ceil_div(m.rows, m.block_rows);
     int64_t cuts = ceil_div(parts_for(work, MAX_PARTS), batches * m.row_blocks);
-    m.block_columns = width * even_block(panels, min64(MAX_BLOCK_PANELS, ceil_div(panels, cuts)), 1);
+    m.block_columns =
+        width * even_block(panels, min64(MAX_BLOCK_PANELS, ceil_div(panels, cuts)), 1);
     m.column_blocks = ceil_div(m.columns, m.block_columns);
     m.blocks = batches * m.row_blocks * m.column_blocks;
     m.parts = parts_for(work, m.blocks);

@@ -59,9 +59,9 @@ static void record_node(covey_plan *plan, const schedule *s, const result_list *
     bool used = n->place.storage == n->id;
     if (n->op->kind == KIND_STATE) {
         int i = n->attr.index;
-        plan->states[i] = (plan_state){n, optional_node(graph, list->gradients[i]),
-                                       optional_node(graph, list->assigned[i]),
-                                       shape_size(&n->shape)};
+        plan->states[i] =
+            (plan_state){n, optional_node(graph, list->gradients[i]),
+                         optional_node(graph, list->assigned[i]), shape_size(&n->shape)};
     } else if (n->op->kind == KIND_INPUT) {
         plan->inputs[n->attr.index] = (plan_input){n, used, plan->batch_size};
         plan->batch_size += used ? round_up(shape_size(&n->shape), LINE) : 0;

@@ -6,9 +6,9 @@
 #include <sys/mman.h>
 
 enum {
-    MAX_TURN = 64,          /* steps; by then, moving a member into cache costs nothing */
-    TURN_FLOATS = 1 << 19,  /* the batches of a turn, kept by each thread */
-    TURNS_PER_THREAD = 16,  /* at least, so that threads end together */
+    MAX_TURN = 64,         /* steps; by then, moving a member into cache costs nothing */
+    TURN_FLOATS = 1 << 19, /* the batches of a turn, kept by each thread */
+    TURNS_PER_THREAD = 16, /* at least, so that threads end together */
     HUGE_PAGE = 2 << 20,
     SURELY_FITS = 64 << 20, /* bytes; asking the kernel costs more than a small run */
 };
@@ -62,7 +62,8 @@ static void size_turns(covey_fleet *fleet, int threads)
         for (; end < count && !compare_batches(members[first].task, members[end].task); end++)
             steps = max64(steps, members[end].task->steps);
         bool shares = end - first > threads;
-        int64_t turn = min64(MAX_TURN, steps / ceil_div((int64_t)TURNS_PER_THREAD * threads, count));
+        int64_t turn =
+            min64(MAX_TURN, steps / ceil_div((int64_t)TURNS_PER_THREAD * threads, count));
         if (shares)
             turn = min64(turn, TURN_FLOATS / max64(1, members[first].task->plan->batch_size));
         for (int i = first; i < end; i++) {

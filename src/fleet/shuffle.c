@@ -71,7 +71,7 @@ covey_status covey_shuffle(int64_t *order, int64_t first, int64_t count, int64_t
     for (int round = 0; round < ROUNDS; round++)
         net.keys[round] = (uint32_t)hash64(key, (uint64_t)round);
     for (int64_t done = 0; done < count; done += BLOCK)
-        shuffle_block(order + done, first + done, count - done < BLOCK ? (int)(count - done) : BLOCK,
-                      rows, &net);
+        shuffle_block(order + done, first + done,
+                      count - done < BLOCK ? (int)(count - done) : BLOCK, rows, &net);
     return COVEY_OK;
 }

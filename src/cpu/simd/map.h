@@ -9,7 +9,8 @@
 
 /* Highest power first. */
 #define POLYNOMIAL(x, ...)                                                                         \
-    polynomial(x, (const float[]){__VA_ARGS__}, sizeof((const float[]){__VA_ARGS__}) / sizeof(float))
+    polynomial(x, (const float[]){__VA_ARGS__},                                                    \
+               sizeof((const float[]){__VA_ARGS__}) / sizeof(float))
 
 INLINE vec polynomial(vec x, const float *coefficients, size_t count)
 {
@@ -30,10 +31,10 @@ INLINE vec exp_fraction(ivec *exponent, vec x)
 {
     const vec rounder = splat(0x1.8p23F); /* adding it leaves the nearest integer in the low bits */
     vec shifted = fmadd(x, splat(1.44269504F), rounder), whole = shifted - rounder;
-    *exponent = (((ivec)shifted + 256) & 511) - 256;
+    *exponent = (((ivec)shifted & 511) ^ 256) - 256;
     vec r = fmadd(whole, splat(-LN2_LOW), fmadd(whole, splat(-LN2_HIGH), x));
-    return fmadd(
-        r * r, POLYNOMIAL(r, 1.F / 5040, 1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2), r);
+    return fmadd(r * r, POLYNOMIAL(r, 1.F / 5040, 1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 1.F / 2),
+                 r);
 }
 
 INLINE vec vec_exp(vec x)
@@ -89,8 +90,9 @@ INLINE vec bell(vec x)
 INLINE vec normal_cdf(vec x)
 {
     vec t = 1 / fmadd(vec_abs(x), splat(0.3275911F * SQRT_HALF), splat(1));
-    vec tail = 0.5F * t * bell(x) *
-               POLYNOMIAL(t, 1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F);
+    vec tail =
+        0.5F * t * bell(x) *
+        POLYNOMIAL(t, 1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F);
     return choose(x < 0, tail, 1 - tail);
 }
 

@@ -63,9 +63,9 @@ typedef void (*tile_kernel)(const product *p, int64_t row, int64_t column, int64
     DEFINE_TILE(name, 4, vectors, lanes)                                                           \
     DEFINE_TILE(name, 5, vectors, lanes)                                                           \
     DEFINE_TILE(name, 6, vectors, lanes)                                                           \
-    static const tile_kernel name##_tiles[TILE_ROWS] = {                                           \
-        tile_##name##1, tile_##name##2, tile_##name##3,                                            \
-        tile_##name##4, tile_##name##5, tile_##name##6};
+    static const tile_kernel name##_tiles[TILE_ROWS] = {tile_##name##1, tile_##name##2,            \
+                                                        tile_##name##3, tile_##name##4,            \
+                                                        tile_##name##5, tile_##name##6};
 
 DEFINE_TILES(wide, 2, LANES)
 DEFINE_TILES(wide_ragged, 2, last % LANES)
@@ -98,12 +98,13 @@ INLINE void dot_tile(const dot_products *d, int64_t a_first, int64_t b_first, co
     for (int64_t run = 0; run < d->runs; run++) {
         const float *a = d->a + a_first * length + run * d->a_run;
         const float *b = d->b + b_first * length + run * d->b_run;
-        FOR_VECTORS(0, length, UNROLL for (int x = 0; x < a_rows; x++) {
-            vec left = load_n(a + x * length + i, n);
-            UNROLL
-            for (int y = 0; y < b_rows; y++)
-                sums[x][y] = fmadd(left, load_n(b + y * length + i, n), sums[x][y]);
-        });
+        FOR_VECTORS(
+            0, length, UNROLL for (int x = 0; x < a_rows; x++) {
+                vec left = load_n(a + x * length + i, n);
+                UNROLL
+                for (int y = 0; y < b_rows; y++)
+                    sums[x][y] = fmadd(left, load_n(b + y * length + i, n), sums[x][y]);
+            });
     }
     UNROLL
     for (int x = 0; x < a_rows; x++) {

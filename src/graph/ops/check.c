@@ -19,8 +19,8 @@ static void check_reference(const node *n, const call *c)
             snprintf(c->fault, MESSAGE_SIZE, "label %.9g is out of range for %.0f classes",
                      (double)value, (double)allowed->high + 1);
         else
-            snprintf(c->fault, MESSAGE_SIZE, "target %g is out of the range 0 to %g",
-                     (double)value, (double)allowed->high);
+            snprintf(c->fault, MESSAGE_SIZE, "target %g is out of the range 0 to %g", (double)value,
+                     (double)allowed->high);
         return;
     } while (index_next(index, &x->shape));
 }

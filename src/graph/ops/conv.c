@@ -75,8 +75,8 @@ static void conv_gradient(covey_value *inputs, covey_graph *graph, const node *n
     inputs[1] = graph_add(graph, &op_conv_weight_gradient, &w->shape, n->attr, VALUES(x->id, g));
     inputs[0] = graph_add(graph, &op_conv_input_gradient, &x->shape, n->attr, VALUES(g, flipped));
     if (n->input_count == 3)
-        inputs[2] = covey_reshape(graph, SUM(g, all_axes(&n->shape) & ~2U),
-                                  input_of(graph, n, 2)->shape);
+        inputs[2] =
+            covey_reshape(graph, SUM(g, all_axes(&n->shape) & ~2U), input_of(graph, n, 2)->shape);
 }
 
 const op op_conv = {.name = "conv2d",

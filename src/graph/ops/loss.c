@@ -111,8 +111,8 @@ static covey_value bce(covey_graph *graph, covey_value p, covey_value target)
 static covey_value bce_with_logits(covey_graph *graph, covey_value x, covey_value target,
                                    covey_value positive_weight)
 {
-    covey_value positive = MUL(weighted(graph, target, positive_weight),
-                               UNARY(COVEY_SOFTPLUS, NEG(x)));
+    covey_value positive =
+        MUL(weighted(graph, target, positive_weight), UNARY(COVEY_SOFTPLUS, NEG(x)));
     return ADD(positive, MUL(SUB(NUMBER(1), target), UNARY(COVEY_SOFTPLUS, x)));
 }
 

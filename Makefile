@@ -1,0 +1,68 @@
+# Each target sets up what it needs: system packages, .venv and the build.
+PYTHON ?= python3
+BIN := .venv/bin
+JOBS := $(shell nproc)
+
+SOURCES := CMakeLists.txt $(shell find include src -type f)
+C_FILES := $(shell find include src tests examples -name '*.[ch]')
+
+.PHONY: demo test test-c test-python lint format sanitize bench setup clean
+
+demo: setup
+	$(BIN)/python examples/digits.py
+
+test: test-c test-python
+
+test-c: system-packages
+	$(call c-tests,develop,)
+
+test-python: setup
+	$(BIN)/pytest
+
+sanitize: system-packages
+	$(call c-tests,asan,address$(COMMA)undefined)
+	$(call c-tests,tsan,thread,COVEY_TEST_SEEDS=8)
+
+lint: setup lint-packages
+	cmake -S . -B build/develop -DCOVEY_DEVELOP=ON
+	clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/develop
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+format: setup lint-packages
+	clang-format -i $(C_FILES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+bench: setup
+	$(BIN)/python bench/fleets.py
+
+clean:
+	rm -rf build
+
+setup: .venv/built
+
+.PHONY: system-packages lint-packages
+system-packages:
+	@scripts/install-packages build-essential cmake git python3-venv libcmocka-dev \
+		dataset-fashion-mnist
+
+lint-packages:
+	@scripts/install-packages clang-format clang-tidy
+
+$(BIN)/python: | system-packages
+	$(PYTHON) -m venv .venv
+
+# Editable: changes to Python need no new install, and changes to C get one.
+.venv/built: pyproject.toml $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install --editable '.[dev]' --config-settings build-dir=build/python
+	touch $@
+
+COMMA := ,
+define c-tests
+cmake -S . -B build/$(1) -DCOVEY_DEVELOP=ON -DCOVEY_SANITIZE=$(2)
+cmake --build build/$(1) --parallel $(JOBS)
+$(3) ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure
+endef

@@ -1,0 +1,123 @@
+"""Times covey beside PyTorch's ways of training many models. Run it on an idle machine."""
+
+import argparse
+import copy
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+import covey
+from peers import Covey, Data, Loop, Processes, Vmap, make_models
+from workloads import WORKLOADS
+
+NATIVE_WORKLOADS = ("tiny", "mlp", "lenet", "resnet")
+PEERS = {"loop": Loop, "processes": Processes, "vmap": Vmap}
+
+
+def check_parity(name: str, data: Data) -> None:
+    """Nothing is timed that does not take PyTorch's step."""
+    workload, subject = WORKLOADS[name], Covey(name, data)
+    x, y = (column[: workload.batch] for column in data)
+    twins = copy.deepcopy(subject.models)
+    subject.fleet.step(x, y)
+    errors = []
+    for model, twin in zip(subject.models, twins, strict=True):
+        start = parameters_to_vector(twin.parameters()).detach()
+        F.cross_entropy(twin(x), y).backward()
+        workload.optimizer(twin.parameters(), **workload.options).step()
+        found, expected = (parameters_to_vector(m.parameters()).detach() for m in (model, twin))
+        errors.append(float((found - expected).norm() / (expected - start).norm()))
+    if not (statistics.median(errors) <= 1e-3 and all(error <= 1e-2 for error in errors)):
+        raise SystemExit(f"{name}: covey's step differs from PyTorch's by up to {max(errors):.2g}")
+
+
+def race(runners: dict, seconds: float, repeats: int) -> dict[str, list[float]]:
+    """Interleaved, so that a change in the machine's speed falls on all alike."""
+    for runner in runners.values():
+        for _ in range(3):
+            runner.measure(seconds / 6)
+    rates: dict[str, list[float]] = {label: [] for label in runners}
+    for _ in range(repeats):
+        for label, runner in runners.items():
+            rates[label].append(runner.measure(seconds))
+    return rates
+
+
+def cell(rates: list[float]) -> str:
+    middle = statistics.median(rates)
+    spread = (max(rates) - min(rates)) / 2 / middle
+    return f"{middle:,.{0 if middle >= 100 else 1}f} ±{spread:.0%}"
+
+
+def table(*columns: str) -> None:
+    print("\n| " + " | ".join(columns) + " |\n|" + "---|" * len(columns))
+
+
+def compare_with_peers(names: list[str], seconds: float, repeats: int) -> None:
+    table("Workload", *PEERS, "covey", "times the best")
+    for name in names:
+        data = WORKLOADS[name].data()
+        check_parity(name, data)
+        runners = {label: kind(name, data) for label, kind in {**PEERS, "covey": Covey}.items()}
+        rates = race(runners, seconds, repeats)
+        best = max(statistics.median(rates[label]) for label in PEERS)
+        ratio = statistics.median(rates["covey"]) / best
+        print(f"| {name} | {' | '.join(map(cell, rates.values()))} | {ratio:.2f} |", flush=True)
+
+
+def compare_thread_counts(names: list[str], seconds: float, repeats: int) -> None:
+    """Fleets that do not divide among the cores."""
+    cores = torch.get_num_threads()
+    table("Workload", "members", "1 thread", f"{cores} threads", "speed-up")
+    for name in names:
+        data = WORKLOADS[name].data()
+        for count in (1, cores + 1):
+            rates = race({n: Covey(name, data, count, n) for n in (1, cores)}, seconds / 2, repeats)
+            ratio = statistics.median(rates[cores]) / statistics.median(rates[1])
+            cells = " | ".join(cell(rates[n]) for n in (1, cores))
+            print(f"| {name} | {count} | {cells} | {ratio:.2f} |", flush=True)
+
+
+def first_step_seconds() -> float:
+    workload = WORKLOADS["tiny"]
+    x, y = (column[: workload.batch] for column in workload.data())
+    models = make_models(workload, workload.models)
+    optimizers = [workload.optimizer(m.parameters(), **workload.options) for m in models]
+    start = time.perf_counter()
+    covey.Fleet(models, optimizers, nn.CrossEntropyLoss(), engine="native").fit(
+        (x, y), progress=False
+    )
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=NATIVE_WORKLOADS, metavar="WORKLOAD")
+    parser.add_argument("--seconds", type=float, default=4, help="of each measurement")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(NATIVE_WORKLOADS):
+        parser.error(f"{', '.join(unknown)}: the workloads are {', '.join(NATIVE_WORKLOADS)}")
+
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    processor = next((x.partition(": ")[2] for x in lines if x.startswith("model name")), "unknown")
+    print(f"{processor}, {torch.get_num_threads()} cores, PyTorch {torch.__version__}")
+    print(f"Model-steps a second: the median of {args.repeats}, and half their range.")
+    compare_with_peers(args.workloads, args.seconds, args.repeats)
+    compare_thread_counts(args.workloads, args.seconds, args.repeats)
+
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as fresh:
+        seconds = fresh.submit(first_step_seconds).result()
+    print(f"\nFrom Fleet(...) to the end of 256 tiny members' first step: {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

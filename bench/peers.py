@@ -1,0 +1,157 @@
+"""The ways to train a workload's models. Each is timed as model-steps a second, with shuffling."""
+
+import copy
+import itertools
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import covey
+from workloads import WORKLOADS, Workload
+
+Data = tuple[Tensor, Tensor]
+
+
+def make_models(workload: Workload, count: int) -> list[nn.Module]:
+    torch.manual_seed(0)
+    return [workload.build() for _ in range(count)]
+
+
+def batches(data: Data, size: int) -> Iterator[Data]:
+    x, y = data
+    while True:
+        for rows in torch.randperm(len(x))[: len(x) // size * size].view(-1, size):
+            yield x[rows], y[rows]
+
+
+def rate(advance: Callable[[], int], seconds: float) -> float:
+    """`advance` does some work, and returns how many model-steps that was."""
+    steps, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        steps += advance()
+    return steps / elapsed
+
+
+class Loop:
+    """One model after another, each for long enough to stay in cache, on all cores."""
+
+    STEPS_A_TURN = 50
+
+    def __init__(self, name: str, data: Data, count: int | None = None) -> None:
+        workload = WORKLOADS[name]
+        members = [
+            (model, workload.optimizer(model.parameters(), **workload.options, fused=True))
+            for model in make_models(workload, count or workload.models)
+        ]
+        turns = (itertools.repeat(m, self.STEPS_A_TURN) for m in itertools.cycle(members))
+        self._members = itertools.chain.from_iterable(turns)
+        self._batches = batches(data, workload.batch)
+
+    def _advance(self) -> int:
+        (model, optimizer), (x, y) = next(self._members), next(self._batches)
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        return 1
+
+    def measure(self, seconds: float) -> float:
+        return rate(self._advance, seconds)
+
+
+def _serve(name: str, count: int, connection: Connection) -> None:
+    torch.set_num_threads(1)
+    loop = Loop(name, WORKLOADS[name].data(), count)
+    while True:
+        try:
+            connection.send(loop.measure(connection.recv()))
+        except EOFError:
+            return
+
+
+class Processes:
+    """A process per core, each with one thread and its share of the models."""
+
+    def __init__(self, name: str, data: Data) -> None:
+        cores, context = torch.get_num_threads(), multiprocessing.get_context("spawn")
+        self._connections = []
+        for _ in range(min(cores, WORKLOADS[name].models)):
+            ours, theirs = context.Pipe()
+            share = -(-WORKLOADS[name].models // cores)
+            context.Process(target=_serve, args=(name, share, theirs), daemon=True).start()
+            self._connections.append(ours)
+
+    def measure(self, seconds: float) -> float:
+        for connection in self._connections:
+            connection.send(seconds)
+        return sum(connection.recv() for connection in self._connections)
+
+
+class Vmap:
+    """Stacked parameters under torch.vmap, with one fused optimizer step for all."""
+
+    def __init__(self, name: str, data: Data) -> None:
+        workload = WORKLOADS[name]
+        models = make_models(workload, workload.models)
+        self._state = torch.func.stack_module_state(models)
+        skeleton = copy.deepcopy(models[0]).to("meta")
+
+        def loss(parameters: dict, buffers: dict, x: Tensor, y: Tensor) -> Tensor:
+            return F.cross_entropy(
+                torch.func.functional_call(skeleton, (parameters, buffers), x), y
+            )
+
+        self._losses = torch.vmap(loss, in_dims=(0, 0, None, None))
+        self._optimizer = workload.optimizer(
+            self._state[0].values(), **workload.options, fused=True
+        )
+        self._batches = batches(data, workload.batch)
+
+    def _advance(self) -> int:
+        self._optimizer.zero_grad()
+        losses = self._losses(*self._state, *next(self._batches))
+        losses.sum().backward()
+        self._optimizer.step()
+        return len(losses)
+
+    def measure(self, seconds: float) -> float:
+        return rate(self._advance, seconds)
+
+
+class Covey:
+    """One whole call of `fit`, so its tracing and checks are in the time."""
+
+    def __init__(
+        self, name: str, data: Data, count: int | None = None, cpus: int | None = None
+    ) -> None:
+        self._workload, self._data = WORKLOADS[name], data
+        self.models = make_models(self._workload, count or self._workload.models)
+        optimizers = [
+            self._workload.optimizer(model.parameters(), **self._workload.options)
+            for model in self.models
+        ]
+        self.fleet = covey.Fleet(
+            self.models, optimizers, nn.CrossEntropyLoss(), engine="native", cpus=cpus, seed=0
+        )
+        self._latest_rate = 0.0
+
+    def measure(self, seconds: float) -> float:
+        """Sizes the call by the rate of the one before."""
+        (x, y), size = self._data, self._workload.batch
+        steps = max(4, round(self._latest_rate * seconds / len(self.fleet)))
+        epochs = -(-steps // (len(x) // size))
+        rows = steps // epochs * size
+        # Rows from all over the set, as the others read, without copying them.
+        subset = torch.utils.data.Subset(
+            torch.utils.data.TensorDataset(x, y), torch.randperm(len(x))[:rows]
+        )
+        start = time.perf_counter()
+        self.fleet.fit(subset, epochs=epochs, batch_size=size, progress=False)
+        self._latest_rate = (
+            len(self.fleet) * epochs * (rows // size) / (time.perf_counter() - start)
+        )
+        return self._latest_rate

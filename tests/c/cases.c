@@ -1,0 +1,393 @@
+/* Random graphs. Sizes straddle vector widths, tiles and blocks. */
+#include "harness.h"
+
+static bool coin(void)
+{
+    return random_int(0, 1);
+}
+
+static int awkward_size(void)
+{
+    static const int sizes[] = {1, 2, 3, 5, 7, 8, 9, 13, 16, 17, 24, 33};
+    return sizes[random_int(0, COUNT(sizes) - 1)];
+}
+
+static covey_shape random_shape(int rank)
+{
+    covey_shape shape = {.rank = rank};
+    for (int axis = 0; axis < rank; axis++)
+        shape.dims[axis] = rank > 3 ? random_int(1, 9) : awkward_size();
+    if (rank < 3 && random_int(0, 3) == 0)
+        shape.dims[random_int(0, rank - 1)] = random_int(500, 1300);
+    return shape;
+}
+
+/* A parameter that lies in memory in some other order than its axes'. */
+static covey_value scrambled(model *m, covey_shape shape, float low, float high)
+{
+    int axes[COVEY_MAX_RANK] = {0};
+    for (int axis = 0; axis < shape.rank; axis++) {
+        int other = random_int(0, axis);
+        axes[axis] = axes[other];
+        axes[other] = axis;
+    }
+    covey_shape stored = shape;
+    for (int axis = 0; axis < shape.rank; axis++)
+        stored.dims[axes[axis]] = shape.dims[axis];
+    return covey_permute(m->graph, model_state(m, stored, true, low, high), axes);
+}
+
+static covey_value weights(model *m, covey_shape shape)
+{
+    return scrambled(m, shape, -1, 1);
+}
+
+static covey_shape narrowed(covey_shape shape)
+{
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dims[axis] = coin() ? 1 : shape.dims[axis];
+    return shape;
+}
+
+static void unary(model *m)
+{
+    covey_function function = (covey_function)random_int(COVEY_NEG, COVEY_SOFTPLUS);
+    covey_value x = scrambled(m, random_shape(random_int(1, 4)), 0.2F, 3);
+    bool any_sign = function != COVEY_SQRT && function != COVEY_LOG && function != COVEY_LOG1P;
+    if (any_sign && coin())
+        x = covey_unary(m->graph, COVEY_NEG, x);
+    model_finish(m, covey_unary(m->graph, function, x));
+}
+
+/* The operands keep apart, so that maxima stay smooth. */
+static void binary(model *m)
+{
+    covey_shape shape = random_shape(random_int(1, 4));
+    covey_value a = scrambled(m, coin() ? shape : narrowed(shape), 0.5F, 1);
+    covey_value b = scrambled(m, narrowed(shape), 1.2F, 2);
+    covey_function function = (covey_function)random_int(COVEY_ADD, COVEY_LEAKY_RELU);
+    if (function == COVEY_LEAKY_RELU)
+        a = covey_unary(m->graph, COVEY_NEG, a);
+    bool swap = function != COVEY_LEAKY_RELU && coin();
+    model_finish(m, covey_binary(m->graph, function, swap ? b : a, swap ? a : b));
+}
+
+static void reduce_with(model *m, covey_reduction reduction)
+{
+    covey_shape shape = random_shape(random_int(1, 4));
+    unsigned axes = reduction == COVEY_MAX_FIRST ? 1U << random_int(0, shape.rank - 1)
+                                                 : (unsigned)random_int(0, (int)all_axes(&shape));
+    covey_value x = reduction == COVEY_PRODUCT ? scrambled(m, shape, 0.98F, 1.02F)
+                                               : scrambled(m, shape, 0.1F, 2);
+    model_finish(m, covey_reduce(m->graph, reduction, x, axes));
+}
+
+static void smooth_reduction(model *m)
+{
+    static const covey_reduction kinds[] = {COVEY_SUM, COVEY_MEAN, COVEY_PRODUCT, COVEY_LOG_SUM_EXP,
+                                            COVEY_NORM};
+    reduce_with(m, kinds[random_int(0, COUNT(kinds) - 1)]);
+}
+
+static void maximum(model *m)
+{
+    reduce_with(m, coin() ? COVEY_MAX : COVEY_MAX_FIRST);
+}
+
+static void softmax(model *m)
+{
+    covey_shape shape = random_shape(random_int(1, 4));
+    covey_value x = weights(m, shape);
+    int axis = random_int(0, shape.rank - 1);
+    model_finish(m, (coin() ? covey_softmax : covey_log_softmax)(m->graph, x, axis));
+}
+
+static covey_value random_view(model *m, covey_value x)
+{
+    covey_graph *graph = m->graph;
+    covey_shape shape = covey_shape_of(graph, x);
+    int axis = random_int(0, shape.rank - 1), size = (int)shape.dims[axis];
+    switch (random_int(0, 4)) {
+    case 0: {
+        int start = random_int(0, size - 1), step = random_int(1, 3);
+        if (coin())
+            return covey_slice(graph, x, axis, start, start / step + 1, -step);
+        return covey_slice(graph, x, axis, start, (size - 1 - start) / step + 1, step);
+    }
+    case 1:
+        return covey_cat(graph, VALUES(x, UNARY(COVEY_TANH, x), x), axis);
+    case 2:
+        return covey_reshape(graph, x, SHAPE(size, shape_size(&shape) / size));
+    case 3:
+        return shape.rank == 2 || shape.rank == 3 ? transposed(graph, x) : x;
+    default:
+        shape.dims[axis] = size == 1 ? 3 : size;
+        return covey_expand(graph, x, shape);
+    }
+}
+
+static void views(model *m)
+{
+    covey_graph *graph = m->graph;
+    covey_shape shape = random_shape(random_int(2, 4));
+    covey_value x = MUL(model_input(m, shape, -1, 1), weights(m, narrowed(shape)));
+    for (int i = random_int(1, 4); i > 0; i--)
+        x = random_view(m, x);
+    model_finish(m, x);
+}
+
+/* Values with several readers, some through reductions and views: what fusion must get right. */
+static void tangle(model *m)
+{
+    covey_graph *graph = m->graph;
+    int64_t side = random_int(2, 40);
+    covey_value pool[40] = {weights(m, SHAPE(side, side)), weights(m, SHAPE(side))};
+    int count = 2;
+    for (; count < COUNT(pool); count++) {
+        covey_value a = pool[random_int(count > 4 ? count - 4 : 0, count - 1)];
+        covey_value b = pool[random_int(0, count - 1)];
+        a = covey_expand(graph, a, SHAPE(side, side));
+        const covey_value choices[] = {
+            UNARY(COVEY_TANH, ADD(a, b)),
+            SUB(MUL(a, b), UNARY(COVEY_SIGMOID, b)),
+            UNARY(COVEY_SIN, SUB(transposed(graph, a), b)),
+            covey_reduce(graph, COVEY_MEAN, a, (unsigned)random_int(1, 3)),
+            UNARY(COVEY_TANH, DIV(covey_matmul(graph, a, pool[0], COVEY_NONE), NUMBER(side))),
+        };
+        pool[count] = choices[random_int(0, COUNT(choices) - 1)];
+    }
+    model_finish(m, ADD(ADD(pool[count - 1], pool[count - 2]), ADD(pool[count - 9], pool[0])));
+}
+
+static covey_value product_of(model *m)
+{
+    int64_t sizes[3] = {awkward_size(), awkward_size(), awkward_size()};
+    if (coin())
+        sizes[random_int(0, 2)] = random_int(190, 600);
+    int64_t batch = random_int(0, 3);
+    covey_value a =
+        weights(m, batch ? SHAPE(batch, sizes[0], sizes[1]) : SHAPE(sizes[0], sizes[1]));
+    covey_value b =
+        weights(m, batch ? SHAPE(batch, sizes[1], sizes[2]) : SHAPE(sizes[1], sizes[2]));
+    return covey_matmul(m->graph, a, b, coin() ? weights(m, SHAPE(sizes[2])) : COVEY_NONE);
+}
+
+static void matmul(model *m)
+{
+    model_finish(m, product_of(m));
+}
+
+static void round_to_eighths(float *values, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        values[i] = (float)(int)(8 * values[i]) / 8;
+}
+
+static void perceptron(model *m)
+{
+    int64_t width = awkward_size();
+    covey_value x = model_input(m, SHAPE(coin() ? awkward_size() : 300, width), -1, 1);
+    for (int layer = 0; layer < 3; layer++) {
+        int64_t next = awkward_size();
+        covey_value weight = model_state(m, SHAPE(next, width), true, -1, 1);
+        x = covey_linear(m->graph, x, weight, model_state(m, SHAPE(next), true, 0, 1));
+        x = covey_unary(m->graph, COVEY_RELU, x);
+        width = next;
+    }
+    model_finish(m, x);
+    /* In eighths the sums are exact, so no ReLU can fall on two sides of zero. */
+    for (int i = 0; i < m->state_count; i++)
+        round_to_eighths(m->initial[i], m->sizes[i]);
+    round_to_eighths((float *)m->columns[0].data, shape_size(&m->columns[0].shape));
+}
+
+static covey_value convolve(model *m, covey_value x, int groups)
+{
+    covey_shape in = covey_shape_of(m->graph, x);
+    covey_conv options = {.groups = groups};
+    covey_shape kernel = SHAPE((int64_t)groups * (coin() ? random_int(1, 9) : awkward_size()),
+                               in.dims[1] / groups, 1, 1);
+    for (int axis = 0; axis < 2; axis++) {
+        options.stride[axis] = coin() ? 1 : random_int(1, 3);
+        options.dilation[axis] = coin() ? 1 : random_int(1, 2);
+        options.padding[axis] = random_int(0, 3);
+        int64_t room =
+            (in.dims[2 + axis] + 2 * (int64_t)options.padding[axis] - 1) / options.dilation[axis];
+        kernel.dims[2 + axis] = random_int(1, (int)min64(4, room + 1));
+    }
+    covey_value bias = coin() ? weights(m, SHAPE(kernel.dims[0])) : COVEY_NONE;
+    return covey_conv2d(m->graph, x, weights(m, kernel), bias, options);
+}
+
+static covey_value random_images(model *m, int64_t channels)
+{
+    if (random_int(0, 9) == 0)
+        return weights(m, SHAPE(270, channels, 2, 3));
+    return weights(m, SHAPE(awkward_size(), channels, random_int(1, 7), random_int(1, 11)));
+}
+
+static void conv(model *m)
+{
+    int groups = coin() ? 1 : random_int(2, 3);
+    model_finish(m, convolve(m, random_images(m, (int64_t)groups * random_int(1, 4)), groups));
+}
+
+static void conv_with_many_taps(model *m)
+{
+    covey_value x = weights(m, SHAPE(3, 2, 13, 14));
+    covey_value y = covey_conv2d(m->graph, x, weights(m, SHAPE(2, 1, 12, 12)), weights(m, SHAPE(2)),
+                                 (covey_conv){.padding = {5, 5}, .groups = 2});
+    model_finish(m, y);
+}
+
+static void conv_chain(model *m)
+{
+    covey_graph *graph = m->graph;
+    covey_value x = weights(m, SHAPE(random_int(1, 9), 2, 4, 5));
+    model_finish(m, convolve(m, UNARY(COVEY_RELU, convolve(m, x, 1)), 1));
+}
+
+static covey_pool random_pool(covey_shape in, bool dilates)
+{
+    covey_pool pool = {.adaptive = random_int(0, 3) == 0, .ceil_mode = coin()};
+    for (int axis = 0; axis < 2; axis++) {
+        pool.size[axis] = random_int(1, (int)min64(4, in.dims[2 + axis]));
+        if (pool.adaptive)
+            continue;
+        pool.stride[axis] = random_int(0, 3);
+        pool.padding[axis] = random_int(0, pool.size[axis] / 2);
+        pool.dilation[axis] = dilates && in.dims[2 + axis] > 6 ? random_int(1, 2) : 1;
+    }
+    return pool;
+}
+
+static void avg_pool(model *m)
+{
+    covey_value x = random_images(m, random_int(1, 5));
+    covey_pool pool = random_pool(covey_shape_of(m->graph, x), false);
+    pool.exclude_padding = coin();
+    pool.divisor = random_int(0, 3) == 0 ? 3 : 0;
+    model_finish(m, covey_avg_pool2d(m->graph, x, pool));
+}
+
+static void max_pool(model *m)
+{
+    covey_value x = random_images(m, random_int(1, 5));
+    covey_pool pool = random_pool(covey_shape_of(m->graph, x), true);
+    model_finish(m, covey_max_pool2d(m->graph, x, pool));
+}
+
+static void max_pool_with_ties(model *m)
+{
+    max_pool(m);
+    for (int64_t i = 0; i < m->sizes[0]; i++)
+        m->initial[0][i] = (float)random_int(0, 1);
+}
+
+static covey_value normalise(model *m, covey_value x, bool training)
+{
+    covey_shape channels = SHAPE(covey_shape_of(m->graph, x).dims[1]);
+    covey_norm options = {.training = training};
+    options.weight = coin() ? model_state(m, channels, true, 0.5F, 1) : COVEY_NONE;
+    options.bias = coin() ? model_state(m, channels, true, -1, 1) : COVEY_NONE;
+    options.running_mean = model_state(m, channels, false, -1, 1);
+    options.running_var = model_state(m, channels, false, 0.5F, 1);
+    return covey_batch_norm(m->graph, x, options);
+}
+
+static void batch_norm(model *m)
+{
+    covey_shape shape = random_shape(random_int(2, 4));
+    shape.dims[0] += 7;
+    model_finish(m, normalise(m, weights(m, shape), random_int(0, 3) > 0));
+}
+
+static void dropout(model *m)
+{
+    covey_value x = weights(m, random_shape(random_int(1, 4)));
+    model_finish(m, covey_dropout(m->graph, x, covey_constant(m->graph, 0.3F)));
+}
+
+static void class_loss(model *m)
+{
+    int classes = random_int(3, 12);
+    int64_t rows = 8 + awkward_size();
+    bool spatial = coin(), soft = random_int(0, 3) == 0, logits = soft || coin();
+    covey_shape shape = spatial ? SHAPE(rows, classes, 3) : SHAPE(rows, classes);
+    covey_value target = soft ? scrambled(m, shape, 0, 1)
+                              : model_labels(m, spatial ? SHAPE(rows, 3) : SHAPE(rows), classes);
+    covey_loss_options options = {.reduction = (covey_loss_reduction)random_int(0, 2),
+                                  .ignores = coin(),
+                                  .ignore_index = coin() ? 1 : -100};
+    options.weight = coin() ? model_state(m, SHAPE(classes), false, 0.5F, 2) : COVEY_NONE;
+    options.smoothing = logits && coin() ? covey_constant(m->graph, 0.2F) : COVEY_NONE;
+    model_finish(m, covey_loss(m->graph, logits ? COVEY_CROSS_ENTROPY : COVEY_NLL,
+                               weights(m, shape), target, options));
+}
+
+static void element_loss(model *m)
+{
+    covey_loss_kind kind = (covey_loss_kind)random_int(COVEY_MSE, COVEY_BCE_WITH_LOGITS);
+    covey_shape shape = random_shape(2);
+    covey_loss_options options = {.reduction = (covey_loss_reduction)random_int(0, 2)};
+    options.weight = coin() ? model_state(m, narrowed(shape), false, 0.5F, 2) : COVEY_NONE;
+    options.delta = kind == COVEY_HUBER ? covey_constant(m->graph, 0.4F) : COVEY_NONE;
+    if (kind == COVEY_BCE_WITH_LOGITS && coin())
+        options.positive_weight = model_state(m, SHAPE(shape.dims[1]), false, 0.5F, 2);
+    covey_value output = scrambled(m, shape, 0.55F, 0.9F);
+    model_finish(m, covey_loss(m->graph, kind, output, scrambled(m, shape, 0.1F, 0.45F), options));
+}
+
+/* Large enough for each kind of pass to be cut into parts. */
+static void many_parts(model *m)
+{
+    covey_graph *graph = m->graph;
+    covey_value x = weights(m, SHAPE(random_int(30, 40), 4, random_int(22, 30), 27));
+    covey_value kernel = weights(m, SHAPE(coin() ? 4 : 18, 2, 2, 1));
+    x = covey_conv2d(graph, x, kernel, COVEY_NONE, (covey_conv){.groups = 2});
+    x = covey_avg_pool2d(graph, UNARY(COVEY_TANH, x), random_pool(covey_shape_of(graph, x), false));
+    x = SUB(x, covey_reduce(graph, COVEY_MEAN, x, (unsigned)random_int(1, 15)));
+    covey_shape shape = covey_shape_of(graph, x);
+    x = covey_reshape(graph, x,
+                      SHAPE(shape.dims[0] * shape.dims[1], shape.dims[2] * shape.dims[3]));
+    model_finish(m, covey_matmul(graph, x, weights(m, SHAPE(shape_of(graph, x)->dims[1], 9)), 0));
+}
+
+void build_network(model *m)
+{
+    covey_graph *graph = m->graph;
+    covey_value x = model_input(m, SHAPE(24, 3, 12, 12), -1, 1);
+    covey_value labels = model_labels(m, SHAPE(24), 10);
+    const covey_conv same = {.padding = {1, 1}};
+    x = covey_conv2d(graph, x, weights(m, SHAPE(6, 3, 3, 3)), weights(m, SHAPE(6)), same);
+    x = covey_conv2d(graph, UNARY(COVEY_GELU, x), weights(m, SHAPE(20, 6, 3, 3)), COVEY_NONE, same);
+    x = covey_max_pool2d(graph, normalise(m, x, true), (covey_pool){.size = {2, 2}});
+    x = covey_dropout(graph, covey_reshape(graph, x, SHAPE(24, 720)), NUMBER(0.25));
+    x = covey_linear(graph, x, model_state(m, SHAPE(40, 720), true, -0.05F, 0.05F), COVEY_NONE);
+    m->output = covey_linear(graph, UNARY(COVEY_TANH, x), weights(m, SHAPE(10, 40)), COVEY_NONE);
+    m->loss = covey_loss(graph, COVEY_CROSS_ENTROPY, m->output, labels, (covey_loss_options){0});
+}
+
+const test_case test_cases[] = {
+    {"unary", unary, SMOOTH},
+    {"binary", binary, SMOOTH},
+    {"smooth_reduction", smooth_reduction, SMOOTH},
+    {"maximum", maximum, KINKED},
+    {"softmax", softmax, SMOOTH},
+    {"views", views, SMOOTH},
+    {"tangle", tangle, SMOOTH},
+    {"matmul", matmul, SMOOTH},
+    {"perceptron", perceptron, TIED},
+    {"conv", conv, SMOOTH},
+    {"conv_with_many_taps", conv_with_many_taps, SMOOTH},
+    {"conv_chain", conv_chain, KINKED},
+    {"avg_pool", avg_pool, SMOOTH},
+    {"max_pool", max_pool, KINKED},
+    {"max_pool_with_ties", max_pool_with_ties, TIED},
+    {"batch_norm", batch_norm, SMOOTH},
+    {"dropout", dropout, SMOOTH},
+    {"many_parts", many_parts, LARGE},
+    {"class_loss", class_loss, SMOOTH},
+    {"element_loss", element_loss, SMOOTH},
+};
+const int test_case_count = COUNT(test_cases);

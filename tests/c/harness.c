@@ -1,0 +1,211 @@
+#include "harness.h"
+
+#include "base/hash.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+static uint64_t number_key, numbers_drawn;
+static atomic_long call_count, failing_call;
+
+void seed_numbers(uint64_t seed)
+{
+    number_key = hash64(seed, 0);
+    numbers_drawn = 0;
+}
+
+int random_int(int low, int high)
+{
+    return low + (int)(hash64(number_key, numbers_drawn++) % (uint64_t)(high - low + 1));
+}
+
+float random_float(float low, float high)
+{
+    return low + (high - low) * hash_uniform(number_key, (uint32_t)numbers_drawn++);
+}
+
+void fail_call_number(long number)
+{
+    call_count = 0;
+    failing_call = number;
+}
+
+long calls_made(void)
+{
+    return call_count;
+}
+
+static bool call_fails(void)
+{
+    return ++call_count == failing_call;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap dictates these names. */
+void *__real_calloc(size_t count, size_t size);
+void *__real_malloc(size_t size);
+void *__real_aligned_alloc(size_t alignment, size_t size);
+int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
+
+void *__wrap_calloc(size_t count, size_t size)
+{
+    return call_fails() ? NULL : __real_calloc(count, size);
+}
+
+void *__wrap_malloc(size_t size)
+{
+    return call_fails() ? NULL : __real_malloc(size);
+}
+
+void *__wrap_aligned_alloc(size_t alignment, size_t size)
+{
+    void *memory = call_fails() ? NULL : __real_aligned_alloc(alignment, size);
+    return memory ? memset(memory, 0xff, size) : NULL;
+}
+
+int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attr, void *(*run)(void *),
+                          void *argument)
+{
+    return call_fails() ? EAGAIN : __real_pthread_create(thread, attr, run, argument);
+}
+
+/* Exactly as long as asked, so that AddressSanitizer sees any access past the end. */
+static float *floats(int64_t count)
+{
+    return __real_calloc((size_t)count, sizeof(float));
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+static float *random_floats(int64_t count, float low, float high)
+{
+    float *values = floats(count);
+    for (int64_t i = 0; i < count; i++)
+        values[i] = random_float(low, high);
+    return values;
+}
+
+void model_open(model *m)
+{
+    *m = (model){.feed = {.columns = m->columns}};
+    assert_int_equal(covey_graph_create(&m->graph), COVEY_OK);
+}
+
+void model_close(model *m)
+{
+    for (int i = 0; i < m->state_count; i++)
+        free(m->initial[i]);
+    for (int i = 0; i < m->feed.column_count; i++)
+        free((void *)m->columns[i].data);
+    covey_graph_destroy(m->graph);
+}
+
+covey_value model_state(model *m, covey_shape shape, bool trained, float low, float high)
+{
+    assert_true(m->state_count < MAX_STATES);
+    m->sizes[m->state_count] = shape_size(&shape);
+    m->initial[m->state_count++] = random_floats(shape_size(&shape), low, high);
+    return trained ? covey_parameter(m->graph, shape) : covey_buffer(m->graph, shape);
+}
+
+covey_value model_input(model *m, covey_shape shape, float low, float high)
+{
+    assert_true(m->feed.column_count < MAX_COLUMNS);
+    covey_column *column = &m->columns[m->feed.column_count++];
+    *column = (covey_column){.dtype = COVEY_FLOAT32, .shape = shape};
+    column->shape.dims[0] *= MAX_STEPS;
+    column->data = random_floats(shape_size(&column->shape), low, high);
+    return covey_input(m->graph, shape);
+}
+
+covey_value model_labels(model *m, covey_shape shape, int classes)
+{
+    covey_value labels = model_input(m, shape, 0, 1);
+    const covey_column *column = &m->columns[m->feed.column_count - 1];
+    for (int64_t i = 0; i < shape_size(&column->shape); i++)
+        ((float *)column->data)[i] = (float)random_int(0, classes - 1);
+    return labels;
+}
+
+void model_finish(model *m, covey_value output)
+{
+    covey_graph *graph = m->graph;
+    covey_shape shape = covey_shape_of(graph, output);
+    m->output = output;
+    m->loss = SUM(MUL(output, model_state(m, shape, false, -1, 1)), all_axes(&shape));
+}
+
+covey_plan *model_compile(const model *m, const char *kernels)
+{
+    setenv("COVEY_KERNELS", kernels, 1);
+    covey_plan *plan;
+    covey_plan_options options = {.loss = m->loss, .outputs = &m->output, .output_count = 1};
+    if (covey_plan_create(&plan, m->graph, options) != COVEY_OK)
+        fail_msg("%s", covey_last_error());
+    unsetenv("COVEY_KERNELS");
+    if (*kernels)
+        assert_string_equal(covey_plan_describe(plan).kernels, kernels);
+    return plan;
+}
+
+void trainee_open(trainee *t, const model *m, const covey_plan *plan, int64_t steps)
+{
+    for (int i = 0; i < m->state_count; i++) {
+        int64_t size = m->sizes[i];
+        t->states[i] = (covey_state){
+            floats(size), floats(size), floats(size), floats(size), floats(1), floats(size), 0};
+        memcpy(t->states[i].data, m->initial[i], sizeof(float) * (size_t)size);
+    }
+    t->optimizer = (covey_optimizer){
+        .algorithm = COVEY_ADAM, .lr = 1e-2, .eps = 1e-8, .momentum = 0.9, .decay = 0.999};
+    t->output = floats(steps * shape_size(shape_of(m->graph, m->output)));
+    t->task = (covey_task){.plan = plan,
+                           .feed = &m->feed,
+                           .steps = steps,
+                           .states = t->states,
+                           .state_count = m->state_count,
+                           .optimizers = &t->optimizer,
+                           .group_count = 1,
+                           .outputs = &t->output};
+}
+
+void trainee_close(trainee *t)
+{
+    for (int i = 0; i < t->task.state_count; i++) {
+        covey_state *s = &t->states[i];
+        float *const all[] = {s->data, s->momentum, s->squares, s->extra, s->updates, s->gradient};
+        for (int j = 0; j < COUNT(all); j++)
+            free(all[j]);
+    }
+    free(t->output);
+}
+
+bool trainees_equal(const trainee *a, const trainee *b, const model *m)
+{
+    for (int i = 0; i < m->state_count; i++) {
+        size_t bytes = sizeof(float) * (size_t)m->sizes[i];
+        const covey_state *x = &a->states[i], *y = &b->states[i];
+        if (memcmp(x->data, y->data, bytes) != 0 || memcmp(x->momentum, y->momentum, bytes) != 0 ||
+            memcmp(x->squares, y->squares, bytes) != 0 || *x->updates != *y->updates)
+            return false;
+    }
+    return true;
+}
+
+covey_status run_trainees(trainee *trainees, int count, int threads)
+{
+    covey_task tasks[16];
+    assert_true(count <= COUNT(tasks));
+    for (int i = 0; i < count; i++)
+        tasks[i] = trainees[i].task;
+    covey_fleet *fleet;
+    covey_status status = fleet_create(&fleet, threads);
+    if (status != COVEY_OK)
+        return status;
+    status = covey_fleet_start(fleet, tasks, count);
+    if (status == COVEY_OK)
+        status = covey_fleet_wait(fleet, -1);
+    covey_fleet_destroy(fleet);
+    for (int i = 0; i < count; i++)
+        trainees[i].task = tasks[i];
+    return status;
+}

@@ -1,0 +1,71 @@
+/* What the C tests share: seeded numbers, a model with its memory, and failing system calls. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "fleet/fleet.h"
+
+#define SHAPE(...)                                                                                 \
+    ((covey_shape){sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), {__VA_ARGS__}})
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+void seed_numbers(uint64_t seed);
+int random_int(int low, int high); /* both included */
+float random_float(float low, float high);
+
+/* Calls are numbered from 1, counting allocations and thread starts. aligned_alloc also fills what
+ * it gives with NaNs, so that a kernel that reads what nothing wrote is found out. */
+void fail_call_number(long number); /* 0 for none */
+long calls_made(void);
+
+enum { MAX_STATES = 16, MAX_COLUMNS = 3, MAX_STEPS = 24 };
+
+/* A graph, with starting values for its states and MAX_STEPS batches for its inputs. */
+typedef struct model {
+    covey_graph *graph;
+    covey_value loss, output;
+    float *initial[MAX_STATES];
+    int64_t sizes[MAX_STATES];
+    covey_column columns[MAX_COLUMNS];
+    covey_feed feed;
+    int state_count;
+} model;
+
+void model_open(model *m);
+void model_close(model *m);
+covey_value model_state(model *m, covey_shape shape, bool trained, float low, float high);
+covey_value model_input(model *m, covey_shape shape, float low, float high);
+covey_value model_labels(model *m, covey_shape shape, int classes);
+/* Makes `output` the result, and a random weighting of it the loss. */
+void model_finish(model *m, covey_value output);
+covey_plan *model_compile(const model *m, const char *kernels);
+
+/* One member: its own copy of a model's state, and a task that trains it with Adam. */
+typedef struct trainee {
+    covey_state states[MAX_STATES];
+    covey_optimizer optimizer;
+    float *output;
+    covey_task task;
+} trainee;
+
+void trainee_open(trainee *t, const model *m, const covey_plan *plan, int64_t steps);
+void trainee_close(trainee *t);
+bool trainees_equal(const trainee *a, const trainee *b, const model *m); /* bit for bit */
+covey_status run_trainees(trainee *trainees, int count, int threads);
+
+/* Random graphs, one family of ops each. */
+typedef struct test_case {
+    const char *name;
+    void (*build)(model *m);
+    enum { SMOOTH, KINKED, TIED, LARGE } smoothness; /* what finite differences can expect */
+} test_case;
+
+extern const test_case test_cases[];
+extern const int test_case_count;
+/* A small convolutional network with dropout and batch norm, whose passes have several parts. */
+void build_network(model *m);

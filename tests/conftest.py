@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+# The models are small, and OpenMP crawls if anything else wants a core.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["native", "loop"])
+def engine(request):
+    return request.param

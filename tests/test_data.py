@@ -1,0 +1,205 @@
+"""Every form of data gives the steps that its batches would."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+import covey
+from parity import labelled, make_fleet, perceptron, same_bits, sgd, step_alone
+
+
+class Rows(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y, self.reads = x, y, 0
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.x[index], int(self.y[index])
+
+
+class Stream(IterableDataset):
+    def __init__(self, x, y):
+        self.rows = list(zip(x, y, strict=True))
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class Refilling:
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        buffer = torch.empty(32, 6)
+        for x, y in zip(self.x.split(32), self.y.split(32), strict=True):
+            yield buffer[: len(x)].copy_(x), y
+
+
+def read_only(tensor):
+    values = tensor.numpy().copy()
+    values.flags.writeable = False
+    return values
+
+
+def subset(x, y):
+    outer = Subset(TensorDataset(x.flip(0).repeat(2, 1), y.flip(0).repeat(2)), range(70, 140))
+    return Subset(outer, list(range(69, -1, -1)))
+
+
+ROW_FORMS = {
+    "arrays": lambda x, y: (x.numpy(), y.numpy()),
+    "NumPy's other dtypes": lambda x, y: (x.numpy().astype(">f8"), y.numpy().astype(np.int16)),
+    "read-only arrays": lambda x, y: (read_only(x), read_only(y)),
+    "reversed arrays": lambda x, y: (x.flip(0).numpy()[::-1], y.flip(0).numpy()[::-1]),
+    "column-major": lambda x, y: (x.t().contiguous().t(), y),
+    "strided": lambda x, y: (x.repeat_interleave(2, 1)[:, ::2], y.repeat_interleave(3)[::3]),
+    "requiring a gradient": lambda x, y: (x.clone().requires_grad_(), y),
+    "TensorDataset": TensorDataset,
+    "Subset": subset,
+    "Dataset": Rows,
+    "Dataset of arrays": lambda x, y: Rows(x.double().numpy(), y),
+}
+BATCH_FORMS = {
+    "DataLoader": lambda x, y: DataLoader(TensorDataset(x, y), 32),
+    "list": lambda x, y: list(zip(x.split(32), y.split(32), strict=True)),
+    "list of arrays": lambda x, y: [(a.numpy(), b.numpy()) for a, b in BATCH_FORMS["list"](x, y)],
+    "IterableDataset": Stream,
+    "one buffer, refilled": Refilling,
+}
+
+
+def trained(data, engine="native", seed=0, **options):
+    fleet, models, _ = make_fleet(engine=engine, seed=seed)
+    fleet.fit(data, epochs=2, **options)
+    return models
+
+
+@pytest.mark.parametrize("name", ROW_FORMS)
+def test_rows(name, engine):
+    data = labelled(70)
+    assert all(map(same_bits, trained(ROW_FORMS[name](*data), engine), trained(data, engine)))
+
+
+@pytest.mark.parametrize("name", BATCH_FORMS)
+def test_batches(name, engine):
+    data = labelled(70)
+    expected = trained(data, engine, shuffle=False)
+    assert all(map(same_bits, trained(BATCH_FORMS[name](*data), engine), expected))
+
+
+def test_a_stream_longer_than_is_read_ahead(monkeypatch):
+    monkeypatch.setattr(covey._sources, "_AHEAD_BYTES", 1000)
+    data = labelled(200)
+    assert all(map(same_bits, trained(Rows(*data)), trained(data)))
+
+
+def test_images_in_any_memory_format():
+    def build():
+        return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(4 * 3 * 9, 3))
+
+    x, y = labelled(50, (3, 5, 11))
+    outputs = [
+        make_fleet(build)[0].fit((images, y)).loss
+        for images in (x, x.to(memory_format=torch.channels_last), x.mT.contiguous().mT)
+    ]
+    assert torch.equal(outputs[0], outputs[1])
+    assert torch.equal(outputs[0], outputs[2])
+
+
+@pytest.mark.parametrize("rows", [1, 31, 33, 70])
+def test_no_row_is_dropped_or_padded(rows):
+    x, y = labelled(rows)
+    fleet, models, _ = make_fleet(members=1)
+    twin = copy.deepcopy(models[0])
+    optimizer = sgd(twin)
+    history = fleet.fit((x, y), shuffle=False)
+    batches = zip(x.split(32), y.split(32), strict=True)
+    total = sum(step_alone(twin, optimizer, batch) * len(batch[0]) for batch in batches)
+    torch.testing.assert_close(models[0].state_dict(), twin.state_dict())
+    torch.testing.assert_close(history.loss[0, 0], total / rows)
+
+
+@pytest.mark.parametrize("seed", [0, covey.each([0, 1, 2])])
+def test_a_dataset_is_read_once_an_epoch_for_all_members(seed):
+    data = labelled(70)
+    dataset = Rows(*data)
+    assert all(map(same_bits, trained(dataset, seed=seed), trained(data, seed=seed)))
+    assert dataset.reads == 2 * 70
+
+
+def test_a_tensor_dataset_that_augments_is_not_used_in_place():
+    class Doubling(TensorDataset):
+        def __getitem__(self, index):
+            return 2 * self.tensors[0][index], self.tensors[1][index]
+
+    x, y = labelled()
+    assert all(map(same_bits, trained(Subset(Doubling(x, y), range(64))), trained((2 * x, y))))
+
+
+def test_data_and_batch_size_for_each_member(engine):
+    shards, sizes = [labelled(rows) for rows in (20, 90, 47)], [8, 32, 5]
+    mixed = covey.each([shards[0], Rows(*shards[1]), TensorDataset(*shards[2])])
+    together = trained(mixed, engine, batch_size=covey.each(sizes))
+    for index, (shard, size) in enumerate(zip(shards, sizes, strict=True)):
+        assert same_bits(together[index], trained(shard, engine, batch_size=size)[index])
+
+
+def test_a_batch_for_each_member():
+    x, targets = torch.randn(8, 6), [torch.randint(3, (8,)) for _ in range(3)]
+    expected = torch.stack([make_fleet()[0].step(x, y)[i] for i, y in enumerate(targets)])
+    assert torch.equal(make_fleet()[0].step(x, covey.each(targets)), expected)
+    assert torch.equal(make_fleet()[0].step(covey.each((x, y) for y in targets)), expected)
+    history = make_fleet()[0].fit((x, covey.each(targets)), shuffle=False)
+    assert torch.equal(history.loss[0], expected)
+
+
+def test_dict_batches_and_several_inputs(engine):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = perceptron()
+
+        def forward(self, a, b):
+            return self.body(torch.cat([a, b], 1))
+
+    def forward(model, batch):
+        return model(batch["x"]), batch["y"]
+
+    x, y = labelled()
+    expected = make_fleet(engine=engine)[0].fit((x, y), shuffle=False).loss
+    fleet, _, _ = make_fleet(forward=forward, engine=engine)
+    dicts = [{"x": a, "y": b} for a, b in zip(x.split(32), y.split(32), strict=True)]
+    torch.testing.assert_close(fleet.fit(dicts).loss, expected)
+    history = make_fleet(Pair, engine=engine)[0].fit((x[:, :2], x[:, 2:], y), shuffle=False)
+    torch.testing.assert_close(history.loss, expected)
+
+
+def test_batches_whose_tensors_differ_in_length():
+    def forward(model, batch):
+        return model(batch[0].mean(0)) * batch[2], batch[1]
+
+    batches = [(torch.randn(5, 8, 6), torch.randint(3, (8,)), torch.rand(())) for _ in range(4)]
+    losses = [
+        make_fleet(forward=forward, engine=e)[0].fit(batches).loss for e in ("native", "loop")
+    ]
+    torch.testing.assert_close(*losses)
+
+
+def test_a_batch_with_text_runs_on_the_loop():
+    batches = [(*labelled(2), ["a.png", name]) for name in ("b.png", "c.png")]
+    seen = []
+
+    def forward(model, batch):
+        seen.append(batch[2][1])
+        return model(batch[0]), batch[1]
+
+    with pytest.warns(UserWarning, match="the batch holds a str"):
+        make_fleet(members=1, forward=forward, engine="auto")[0].fit(batches)
+    assert seen == ["b.png", "c.png"]

@@ -1,0 +1,394 @@
+"""What a trace would get silently wrong must run on the loop engine, and be right there."""
+
+import copy
+import itertools
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import covey
+from covey import _aten, _router, _selfcheck
+from covey._library import Function
+from parity import (
+    Around,
+    Untouched,
+    assert_parity,
+    flat,
+    labelled,
+    make_fleet,
+    perceptron,
+    same_bits,
+    sgd,
+    step_alone,
+)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def hooked(x):
+    x.register_hook(lambda gradient: 2 * gradient)
+    return x
+
+
+def written_through_a_view(x):
+    x = x.clone()
+    x[:, 0].mul_(2)
+    return x
+
+
+def written_without_gradient(x):
+    x = x + 1
+    with torch.no_grad():
+        x.mul_(2)
+    return x
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (1 + self.calls / 20)
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x):
+        self.level.lerp_(x.detach().mean(), 0.5)
+        return x - self.level
+
+
+class Clipping(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.clamp(-0.2, 0.2)
+        return super().forward(x)
+
+
+def with_hook(register, hook):
+    def build():
+        model = Around(nn.Tanh())
+        getattr(model.function, register)(hook)
+        return model
+
+    return build
+
+
+def around(function):
+    return lambda: Around(function() if isinstance(function, type) else function)
+
+
+TRAPS = {
+    "Tensor.item at .*test_guards.py:": around(lambda x: x / (1 + x.abs().max().item())),
+    "Tensor.tolist": around(lambda x: x * x[0, 0].tolist()[0]),
+    "Tensor.numpy": around(lambda x: x * float(x.detach().numpy().std())),
+    "Tensor.__float__": around(lambda x: x * float(x.detach().std())),
+    "a branch on a tensor": around(lambda x: x if x.sum() > 0 else -x),
+    "Tensor.register_hook": around(hooked),
+    "custom autograd.Function Reverse": around(Reverse.apply),
+    "aten.cumsum at .*test_guards.py:": around(lambda x: x.cumsum(1)),
+    "aten.index": around(lambda x: x * x[x > 0].mean()),
+    "the indices of max": around(lambda x: x * x.max(1, keepdim=True).indices),
+    "through another view": around(written_through_a_view),
+    "in place, under no_grad": around(written_without_gradient),
+    "in torch.float64": around(lambda x: x.double().tanh().float()),
+    "changes `calls`": around(Counting),
+    "writing to a parameter or buffer": around(Averaging),
+    "Tensor.data": lambda: Around(Clipping(6, 6)),
+    "a Tanh has a hook": with_hook("register_forward_hook", lambda m, i, out: out * 2),
+    "Tanh has a hook": with_hook("register_full_backward_hook", lambda m, g, _: (2 * g[0],)),
+    "BatchNorm1d": lambda: Around(nn.BatchNorm1d(4, momentum=None)),
+}
+
+
+@pytest.mark.parametrize("reason", TRAPS)
+def test_a_trap_falls_back_with_one_warning(reason):
+    with pytest.warns(UserWarning, match=f"members 0-2: .*{reason}") as caught:
+        assert_parity(TRAPS[reason], labelled(160), engine="auto", runs_on="loop")
+    assert len(caught) == 1
+
+
+def test_naming_the_native_engine_makes_it_an_error():
+    fleet, *members = make_fleet(around(lambda x: x.cumsum(1)))
+    with (
+        Untouched(*members),
+        pytest.raises(ValueError, match=r"cannot run members 0-2: aten\.cumsum"),
+    ):
+        fleet.fit(labelled())
+
+
+CALLS = 0
+LOG = []
+TICKS = itertools.count()
+NUMPY = np.random.default_rng(0)
+SETTINGS = types.SimpleNamespace(scale=1.0)
+SCALE = 1.0
+
+
+def count_globally(x):
+    global CALLS
+    CALLS += 1
+    return x
+
+
+class CountingOnTheClass(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        type(self).calls += 1
+        return x
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x * random.random(), "Python's or NumPy's random"),
+        (lambda x: x * np.random.rand(), "Python's or NumPy's random"),
+        (lambda x: x * NUMPY.random(), "a random generator"),
+        (lambda x: x * next(TICKS), "an iterator"),
+        (lambda x: x * (time.time() > 0), "the clock"),
+        (lambda x: x + torch.randn_like(x), "aten.randn_like"),
+        (count_globally, "changes `CALLS`"),
+        (lambda x: LOG.append(0) or x, "changes a list"),
+        (CountingOnTheClass(), "changes `CountingOnTheClass.calls`"),
+    ],
+)
+def test_hidden_state_falls_back(function, reason):
+    fleet, _, _ = make_fleet(lambda: Around(function), engine="auto")
+    with pytest.warns(UserWarning, match=reason):
+        fleet.step(*labelled(8))
+    assert fleet.engines == ["loop"] * 3
+    assert reason in fleet.explain()
+
+
+def test_rehearsal_leaves_no_mark():
+    def counted(x):
+        LOG.append(random.random())
+        return count_globally(x)
+
+    fleet, _, _ = make_fleet(lambda: Around(counted), members=1, engine="loop")
+    calls, logged = CALLS, len(LOG)
+    random.seed(5)
+    data, before = labelled(64), torch.get_rng_state()
+    fleet.fit(data)
+    assert calls + 2 == CALLS
+    assert LOG[logged] == random.Random(5).random()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda model, _: model[0].weight.register_hook(lambda g: g * 0),
+        lambda model, _: model[0].weight.register_post_accumulate_grad_hook(lambda p: None),
+        lambda _, optimizer: optimizer.register_step_post_hook(lambda *_: None),
+    ],
+)
+def test_a_hook_added_between_steps_moves_only_its_member(add_hook):
+    fleet, models, optimizers = make_fleet(engine="auto")
+    fleet.step(*labelled(8))
+    add_hook(models[1], optimizers[1])
+    with pytest.warns(UserWarning, match="member 1: .*hook"):
+        fleet.step(*labelled(8))
+    assert fleet.engines == ["native", "loop", "native"]
+
+
+def test_autocast_and_global_hooks_fall_back():
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="autocast is on"):
+        make_fleet()[0].step(*labelled(8))
+    hook = nn.modules.module.register_module_forward_hook(lambda *_: None)
+    with hook, pytest.raises(ValueError, match="global module hook"):
+        make_fleet()[0].step(*labelled(8))
+
+
+def scaled_by_global(x):
+    return x * SCALE
+
+
+def annealed_things():
+    cell, table, tensor = 1.0, {"scale": [1.0]}, torch.ones(())
+    array = np.ones(1)
+
+    def set_cell(value):
+        nonlocal cell
+        cell = value
+
+    return {
+        "global": (lambda x: scaled_by_global(x), lambda v: globals().update(SCALE=v)),
+        "closure": (lambda x: x * cell, set_cell),
+        "namespace": (lambda x: x * SETTINGS.scale, lambda v: setattr(SETTINGS, "scale", v)),
+        "container": (lambda x: x * table["scale"][0], lambda v: table["scale"].insert(0, v)),
+        "tensor": (lambda x: x * tensor, tensor.fill_),
+        "array": (lambda x: x * array[0], array.fill),
+    }
+
+
+@pytest.mark.parametrize("name", annealed_things())
+@pytest.mark.parametrize("call", ["step", "fit"])
+def test_an_annealed_value_is_followed_natively(name, call):
+    function, anneal = annealed_things()[name]
+    fleet, models, _ = make_fleet(lambda: Around(function), members=2)
+    twin = copy.deepcopy(models[1])
+    optimizer, data = sgd(twin), labelled(8)
+    for value in (1.0, 3.0, -2.0):
+        anneal(value)
+        loss = fleet.step(*data) if call == "step" else fleet.fit(data).loss[0]
+        torch.testing.assert_close(loss[1], step_alone(twin, optimizer, data))
+
+
+def test_an_iterable_may_anneal_between_epochs():
+    class Annealing:
+        def __iter__(self):
+            yield data
+            SETTINGS.scale = 1.0
+
+    data, losses = labelled(8), []
+    for engine in ("native", "loop"):
+        SETTINGS.scale = 5.0
+        fleet, _, _ = make_fleet(lambda: Around(lambda x: x * SETTINGS.scale), engine=engine)
+        losses.append(fleet.fit(Annealing(), epochs=2).loss)
+    torch.testing.assert_close(*losses)
+
+
+def test_members_that_differ_in_an_attribute_keep_their_own():
+    slopes = itertools.cycle([0.0, 0.5, 0.9])
+    assert_parity(lambda: perceptron(6, 3, nn.LeakyReLU(next(slopes))), labelled(160))
+
+
+def test_members_told_apart_by_identity_keep_their_own():
+    scales = {}
+
+    class Keyed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * scales[id(self)]
+
+    fleet, models, _ = make_fleet(lambda: Keyed(6, 3))
+    scales.update({id(model): 1.0 + index for index, model in enumerate(models)})
+    x, _ = labelled(8)
+    torch.testing.assert_close(fleet.predict(x), torch.stack([model(x) for model in models]))
+
+
+def test_a_frozen_teacher_in_a_closure_stays_native():
+    teacher = perceptron().requires_grad_(False)
+
+    def forward(model, batch):
+        return model(batch[0]), teacher(batch[0]).softmax(1)
+
+    assert_parity(perceptron, labelled(160), forward=forward)
+
+
+def test_members_that_read_each_other_take_their_steps_in_turn():
+    def forward(model, batch):
+        return model(batch[0]), models[0](batch[0]).detach() + 1
+
+    fleet, models, _ = make_fleet(loss=F.mse_loss, forward=forward, engine="auto")
+    with pytest.warns(UserWarning, match="members 0-2: one member reaches a tensor"):
+        fleet.fit(labelled())
+
+
+def test_a_shared_backbone_is_native_unless_its_statistics_move():
+    backbone = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)).requires_grad_(False).eval()
+    fleet, _, _ = make_fleet(lambda: nn.Sequential(backbone, nn.Linear(6, 3)), engine="auto")
+    fleet.fit(labelled())
+    assert fleet.engines == ["native"] * 3
+    backbone.train()
+    with pytest.warns(UserWarning, match="a tensor that another changes"):
+        fleet.fit(labelled())
+    assert backbone[1].num_batches_tracked == 3 * 2
+
+
+def test_a_model_that_changes_its_input_changes_nobody_elses(engine):
+    data = labelled(160)
+    kept = data[0].clone()
+    assert_parity(lambda: nn.Sequential(nn.LeakyReLU(0.5, True), perceptron()), data, engine=engine)
+    assert torch.equal(data[0], kept)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "symptom"),
+    [
+        (lambda call, x: x.map(Function.SIGMOID), "the (loss|gradients)"),
+        (
+            lambda call, x: x.map(Function.TANH) * 1.05 - x.map(Function.TANH).detach() * 0.05,
+            "the gradients",
+        ),
+        (lambda call, x: x.map(Function.TANH).detach(), "which parameters get gradients"),
+    ],
+)
+def test_the_self_check_catches_a_wrong_translation(wrong, symptom, monkeypatch):
+    monkeypatch.setitem(_aten.RULES, "tanh", _aten.registry.Rule(wrong, _aten.Kind.ARITHMETIC))
+    with pytest.warns(
+        UserWarning, match=f"self-check disagreed with PyTorch 4 times, on {symptom}"
+    ):
+        assert_parity(perceptron, labelled(160), engine="auto", runs_on="loop")
+
+
+def test_the_self_check_catches_a_wrong_update(monkeypatch):
+    settings_of = _selfcheck.optimizers.settings_of
+
+    def one_percent_off(optimizer):
+        settings = settings_of(optimizer)
+        settings[0].momentum *= 1.01
+        return settings
+
+    monkeypatch.setattr(_selfcheck.optimizers, "settings_of", one_percent_off)
+    with pytest.raises(ValueError, match="on the update"):
+        make_fleet()[0].step(*labelled(8))
+
+
+def test_one_disagreement_is_forgiven(monkeypatch):
+    verdicts, mismatch = ["the gradients"], _selfcheck._Attempt.mismatch
+    monkeypatch.setattr(
+        _selfcheck._Attempt, "mismatch", lambda self: verdicts.pop() if verdicts else mismatch(self)
+    )
+    assert_parity(perceptron, labelled(160))
+    assert not verdicts
+
+
+def test_alike_members_share_one_trace_and_one_check(monkeypatch):
+    calls = []
+    for name in ("rehearse", "self_check"):
+        real = getattr(_router, name)
+        monkeypatch.setattr(_router, name, lambda *a, f=real: calls.append(f.__name__) or f(*a))
+    fleet, _, _ = make_fleet(members=20)
+    for _ in range(3):
+        fleet.step(*labelled(8))
+    assert calls == ["rehearse", "self_check"]
+
+
+def test_mixed_architectures_and_engines_share_a_fleet():
+    builds = [
+        perceptron,
+        around(torch.relu),
+        around(lambda x: x.cumsum(1)),
+        lambda: nn.Linear(6, 3),
+    ]
+    models, data = [build() for build in builds], labelled(100)
+    twins, starts = copy.deepcopy(models), [flat(m.parameters()) for m in models]
+    fleet = covey.Fleet(models, map(sgd, models), nn.CrossEntropyLoss(), seed=3)
+    with pytest.warns(UserWarning, match=r"for member 2: aten\.cumsum"):
+        fleet.fit(data, epochs=2, validation=data)
+    assert fleet.engines == ["native", "native", "loop", "native"]
+    covey.Fleet(twins, map(sgd, twins), nn.CrossEntropyLoss(), seed=3, engine="loop").fit(
+        data, epochs=2
+    )
+    assert same_bits(models[2], twins[2])
+    for model, twin, start in zip(models, twins, starts, strict=True):
+        found, expected = flat(model.parameters()), flat(twin.parameters())
+        assert (found - expected).norm() < 1e-4 * (expected - start).norm()

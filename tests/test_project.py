@@ -1,0 +1,108 @@
+"""The header against its binding, packaging, the examples, the benchmark and the README."""
+
+import ctypes
+import enum
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import covey
+from covey import _library
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_binding_matches_the_header(tmp_path):
+    facts = [f"COVEY_MAX_RANK == {_library.MAX_RANK}"]
+    for kind in vars(_library).values():
+        if isinstance(kind, enum.EnumMeta):
+            facts += [f"COVEY_{entry.name} == {entry.value}" for entry in kind]
+        elif isinstance(kind, type) and hasattr(kind, "_fields_"):
+            name = "covey" + re.sub("[A-Z]", lambda m: "_" + m[0].lower(), kind.__name__)
+            facts.append(f"sizeof({name}) == {ctypes.sizeof(kind)}")
+            for field, _ in kind._fields_:
+                facts.append(f"offsetof({name}, {field}) == {getattr(kind, field).offset}")
+                facts.append(f"sizeof((({name} *)0)->{field}) == {getattr(kind, field).size}")
+    assert len(facts) > 200
+    lines = ["#include <stddef.h>", "#include <covey.h>"]
+    (tmp_path / "facts.c").write_text(
+        "\n".join(lines + [f'_Static_assert({f}, "");' for f in facts])
+    )
+    run("cc", "-std=c11", "-fsyntax-only", "-I", ROOT / "include", tmp_path / "facts.c")
+
+
+def test_only_the_public_names_are_exported():
+    assert [name for name in dir(covey) if not name.startswith("_")] == ["Fleet", "each"]
+    declared = re.findall(r"COVEY_API [^(]*?(covey_\w+)\(", (ROOT / "include/covey.h").read_text())
+    exported = run("nm", "--dynamic", "--defined-only", "-j", _library.lib._name).split()
+    assert sorted(exported) == sorted(declared)
+
+
+USE = """
+import covey, torch
+assert "site" in covey.__file__
+fleet = covey.Fleet([torch.nn.Linear(2, 3)], engine="native")
+print(list(fleet.predict(torch.ones(5, 2)).shape))
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip_installs_it_outside_the_checkout(source, tmp_path):
+    copy = tmp_path / "project"
+    for name in ("include", "src", "python"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("CMakeLists.txt", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":  # by way of the sdist
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
+        (package,) = tmp_path.glob("*-py3-none-*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            run("git", *command, cwd=copy)
+        package = f"git+{copy.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package)
+    shutil.rmtree(copy)
+    # With -S, the editable install's hook does not run, and only its dependencies are found.
+    path = f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"
+    environment = {**os.environ, "PYTHONPATH": path}
+    assert run(sys.executable, "-S", "-c", USE, cwd=tmp_path, env=environment) == "[1, 5, 3]\n"
+
+
+def test_the_demo():
+    output = run(sys.executable, ROOT / "examples/digits.py", "--models", 4, "--epochs", 5)
+    assert "members 0-3: native engine" in output
+    assert re.search(r"[\d.]+ times as fast", output)
+    assert float(re.search(r"^ +2 .* ([\d.]+)%$", output, re.MULTILINE)[1]) > 90
+
+
+def test_the_lenets_reach_85_percent():
+    output = run(sys.executable, ROOT / "examples/lenets.py", "--models", 4, "--rounds", 2)
+    assert "Training of members 0-3: native engine" in output
+    assert float(re.search(r"chosen member ([\d.]+)%", output)[1]) >= 85
+
+
+def test_the_benchmark_runs():
+    output = run(sys.executable, ROOT / "bench/fleets.py", "tiny", "--seconds", 0.1, "--repeats", 1)
+    assert len(re.findall(r"^\| tiny \|.*\d \|$", output, re.MULTILINE)) == 3
+
+
+def test_the_readmes_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert names["fleet"].engines == ["native"] * 20
+    assert (names["history"].loss[-1] < names["history"].loss[0]).all()
