@@ -1,6 +1,5 @@
 """Reads torch.optim's settings and state for the native engine."""
 
-import collections
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -100,14 +99,15 @@ def state_names(settings: Iterable[Optimizer]) -> tuple[tuple[str, str], ...]:
 
 def separate_state(members: Iterable[Member]) -> None:
     """`load_state_dict` can leave two optimizers with the same tensors: gives each its own."""
-    uses = collections.Counter[int]()
+    seen = set()
     for member in members:
         for state in member.optimizer.state.values() if member.optimizer else ():
             for name, value in state.items() if isinstance(state, dict) else ():
                 if isinstance(value, Tensor) and value.layout == torch.strided:
-                    uses[value.data_ptr()] += 1
-                    if uses[value.data_ptr()] > 1:
+                    address = value.data_ptr()
+                    if address in seen:
                         state[name] = value.clone()
+                    seen.add(address)
 
 
 class Lookahead:

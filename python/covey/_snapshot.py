@@ -29,7 +29,7 @@ _ATOMS = frozenset(
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
 _CLOCKS = frozenset({"time", "datetime"})
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _MAX_OBJECTS = 200_000
 
 
@@ -137,10 +137,24 @@ class Snapshot:
                 self._add(entries[name])
         if "_compiled_call_impl" in entries or isinstance(module, torch.jit.ScriptModule):
             self._refuse("it is compiled")
+        if isinstance(module, torch.jit.ScriptModule):  # its attributes live in C++
+            self._add_opaque(module)
+            self._add(list(module.state_dict(keep_vars=True).values()))
+            return
         self._add_class(type(module))
-        if self._undos is not None:
-            self._on_restore(undo.entries, entries, dict(entries), None)
-        self._add_entries(entries, [name for name in entries if name not in _BOOKKEEPING])
+        # As _add_entries would, but this is where most of a call's set-up goes.
+        tokens = self._tokens
+        for mapping in (entries, module._parameters, module._buffers, module._modules):
+            if self._undos is not None:
+                self._on_restore(undo.entries, mapping, dict(mapping), None)
+            for name, value in mapping.items():
+                if name not in _BOOKKEEPING:
+                    tokens.append(name)
+                    if type(value) in _ATOMS:
+                        tokens.append(value)
+                    else:
+                        self._add(value)
+        tokens.append(...)
 
     def _add_class(self, kind: type) -> None:
         for base in _own_classes(kind):

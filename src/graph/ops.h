@@ -7,6 +7,7 @@
 enum {
     FUNCTION_COPY = COVEY_EQUAL + 1,
     FUNCTION_WHERE,
+    FUNCTION_MUL_ADD,
     FUNCTION_GATE, /* a where b > 0, else 0: ReLU's gradient */
     FUNCTION_SIGN,
     FUNCTION_GELU_SLOPE,
@@ -38,6 +39,7 @@ covey_value apply(covey_graph *graph, int function, covey_value a, covey_value b
 #define SUB(a, b) BINARY(COVEY_SUB, a, b)
 #define MUL(a, b) BINARY(COVEY_MUL, a, b)
 #define DIV(a, b) BINARY(COVEY_DIV, a, b)
+#define MUL_ADD(a, b, c) apply(graph, FUNCTION_MUL_ADD, a, b, c)
 #define LESS(a, b) BINARY(COVEY_LESS, a, b)
 #define EQUAL(a, b) BINARY(COVEY_EQUAL, a, b)
 #define WHERE(condition, yes, no) apply(graph, FUNCTION_WHERE, condition, yes, no)

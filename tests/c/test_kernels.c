@@ -22,7 +22,8 @@ static void compare_map(const cpu_kernels *k, int function, const float *a, cons
 {
     const op *operation = &elementwise_ops[function];
     /* These subtract, so their error is absolute. */
-    bool cancels = function == COVEY_GELU || function == COVEY_GELU_TANH ||
+    bool cancels = function == FUNCTION_MUL_ADD || function == COVEY_GELU ||
+                   function == COVEY_GELU_TANH ||
                    (function >= FUNCTION_GELU_SLOPE && function <= FUNCTION_SILU_SLOPE);
     float out[66];
     for (int i = 0; i < COUNT(out); i++)

@@ -135,6 +135,7 @@ INLINE vec gated_slope(vec x, vec gate, vec f_slope)
     X(COVEY_EQUAL, equal, 2, keep(a == b, splat(1)))                                               \
     X(FUNCTION_COPY, copy, 1, a)                                                                   \
     X(FUNCTION_WHERE, where, 3, choose(a != 0, b, c))                                              \
+    X(FUNCTION_MUL_ADD, mul_add, 3, fmadd(a, b, c))                                                \
     X(FUNCTION_GATE, gate, 2, vec_gate(a, b))                                                      \
     X(FUNCTION_SIGN, sign, 1, keep(a > 0, splat(1)) - keep(a < 0, splat(1)))                       \
     X(FUNCTION_GELU_SLOPE, gelu_slope, 1, fmadd(a * NORMAL_PEAK, bell(a), normal_cdf(a)))          \

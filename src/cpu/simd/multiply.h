@@ -6,21 +6,33 @@
 /* 6 x 2 sums, 2 vectors of B and 1 of A: 15 of the 16 registers. */
 enum { TILE_ROWS = 6, TILE_VECTORS = 2, PANEL_WIDTH = TILE_VECTORS * LANES };
 
-/* Each step of the epilogue is tested once for the whole tile. */
+/* Runs a statement for each sum [i][j], with `n` its number of lanes. */
 #define FOR_TILE(...)                                                                              \
-    UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)                 \
+    UNROLL for (int64_t i = 0; i < rows; i++) UNROLL for (int64_t j = 0; j < vectors; j++)         \
     {                                                                                              \
-        const int64_t n = j == vectors - 1 ? last : LANES, across = column + (int64_t)j * LANES;   \
-        const int64_t at = (row + i) * c_row + across;                                             \
-        (void)n, (void)at;                                                                         \
+        const int64_t n = j == vectors - 1 ? last : LANES;                                         \
+        (void)n;                                                                                   \
         __VA_ARGS__;                                                                               \
     }
+
+/* As FOR_TILE, with `at` walking a matrix that is laid out as C. The empty asm keeps the compiler
+ * from working out every address in advance, for which there are no registers. */
+#define FOR_TILE_OF(type, matrix, ...)                                                             \
+    do {                                                                                           \
+        type line = (matrix) + row * c_row + column;                                               \
+        FOR_TILE({                                                                                 \
+            line += i > 0 && j == 0 ? c_row : 0;                                                   \
+            __asm__("" : "+r"(line));                                                              \
+            type at = line + j * LANES;                                                            \
+            __VA_ARGS__;                                                                           \
+        })                                                                                         \
+    } while (0)
 
 /* `last` is the number of lanes in use in the last vector. */
 INLINE void multiply_tile(const product *p, int64_t row, int64_t column, const int rows,
                           const int vectors, const int64_t last)
 {
-    const int64_t a_row = p->a_row, a_step = p->a_step, b_step = p->b_step, c_row = p->c_row;
+    const int64_t a_row = p->a_row, a_step = p->a_step, b_step = p->b_step;
     vec sums[TILE_ROWS][TILE_VECTORS];
     FOR_TILE(sums[i][j] = splat(0))
     for (const segment *s = p->segments, *end = s + p->segment_count; s < end; s++) {
@@ -34,27 +46,31 @@ INLINE void multiply_tile(const product *p, int64_t row, int64_t column, const i
             FOR_TILE(sums[i][j] = fmadd(splat(a[i * a_row]), bs[j], sums[i][j]))
         }
     }
-    float *c = p->c;
+    const int64_t c_row = p->c_row;
     if (p->accumulate)
-        FOR_TILE(sums[i][j] += load_n(c + at, n))
+        FOR_TILE_OF(const float *, p->c, sums[i][j] += load_n(at, n));
     if (p->row_bias)
         FOR_TILE(sums[i][j] += splat(p->row_bias[row + i]))
     if (p->column_bias)
-        FOR_TILE(sums[i][j] += load_n(p->column_bias + across, n))
+        FOR_TILE(sums[i][j] += load_n(p->column_bias + column + j * LANES, n))
     if (p->relu)
         FOR_TILE(sums[i][j] = vec_relu(sums[i][j]))
     if (p->gate)
-        FOR_TILE(sums[i][j] = vec_gate(sums[i][j], load_n(p->gate + at, n)))
-    FOR_TILE(store_n(c + at, sums[i][j], n))
+        FOR_TILE_OF(const float *, p->gate, sums[i][j] = vec_gate(sums[i][j], load_n(at, n)));
+    FOR_TILE_OF(float *, p->c, store_n(at, sums[i][j], n));
 }
 
-typedef void (*tile_kernel)(const product *p, int64_t row, int64_t column, int64_t last);
+/* Covers rows [row, end), a whole number of tiles. */
+typedef void (*tile_kernel)(const product *p, int64_t row, int64_t end, int64_t column,
+                            int64_t last);
 
 #define DEFINE_TILE(name, rows, vectors, lanes)                                                    \
-    static void tile_##name##rows(const product *p, int64_t row, int64_t column, int64_t last)     \
+    static void tile_##name##rows(const product *p, int64_t row, int64_t end, int64_t column,      \
+                                  int64_t last)                                                    \
     {                                                                                              \
         (void)last;                                                                                \
-        multiply_tile(p, row, column, rows, vectors, lanes);                                       \
+        for (; row < end; row += (rows))                                                           \
+            multiply_tile(p, row, column, rows, vectors, lanes);                                   \
     }
 #define DEFINE_TILES(name, vectors, lanes)                                                         \
     DEFINE_TILE(name, 1, vectors, lanes)                                                           \
@@ -74,17 +90,19 @@ DEFINE_TILES(narrow_ragged, 1, last % LANES)
 
 static void multiply(const product *p)
 {
+    /* Tiles share the rows evenly, since one of few rows cannot hide the FMA's latency. The first
+     * `tall` rows go to tiles of `height`, and the rest to tiles one row shorter. */
+    int64_t count = ceil_div(p->rows, TILE_ROWS), height = TILE_ROWS;
+    while ((height - 1) * count >= p->rows)
+        height--;
+    int64_t tall = (p->rows - (height - 1) * count) * height;
     for (int64_t column = 0; column < p->columns; column += PANEL_WIDTH) {
         int64_t width = min64(PANEL_WIDTH, p->columns - column), last = width & (LANES - 1);
         const tile_kernel *tiles = width > LANES ? (last ? wide_ragged_tiles : wide_tiles)
                                                  : (last ? narrow_ragged_tiles : narrow_tiles);
-        for (int64_t row = 0; row < p->rows;) {
-            /* The last two tiles share their rows: one of few rows cannot hide FMA latency. */
-            int64_t left = p->rows - row;
-            int64_t rows = left <= TILE_ROWS ? left : min64(TILE_ROWS, (left + 1) / 2);
-            tiles[rows - 1](p, row, column, last);
-            row += rows;
-        }
+        tiles[height - 1](p, 0, tall, column, last);
+        if (tall < p->rows)
+            tiles[height - 2](p, tall, p->rows, column, last);
     }
 }
 

@@ -115,6 +115,9 @@ GRADIENT(sub, g, NEG(sum_to_shape(graph, g, shape_of(graph, b))))
 SCALAR(mul, a * b)
 GRADIENT(mul, MUL(g, b), MUL(g, a))
 
+SCALAR(mul_add, a * b + c)
+GRADIENT(mul_add, MUL(g, b), MUL(g, a), g)
+
 SCALAR(div, a / b)
 GRADIENT(div, DIV(g, b), NEG(MUL(g, DIV(y, b))))
 
@@ -193,6 +196,7 @@ const op elementwise_ops[FUNCTION_COUNT] = {
     [COVEY_EQUAL] = OP(equal, 2, NULL),
     [FUNCTION_COPY] = OP(copy, 1, NULL),
     [FUNCTION_WHERE] = OP(where, 3, where_gradient),
+    [FUNCTION_MUL_ADD] = OP(mul_add, 3, mul_add_gradient),
     [FUNCTION_GATE] = OP(gate, 2, NULL),
     [FUNCTION_SIGN] = OP(sign, 1, NULL),
     [FUNCTION_GELU_SLOPE] = OP(gelu_slope, 1, NULL),

@@ -23,11 +23,12 @@ static void norm_gradient(covey_value *inputs, covey_graph *graph, const node *n
     inputs[BIAS] = SUM(g, axes);
     inputs[WEIGHT] = MUL(SUM(MUL(g, SUB(in[X], in[MEAN])), axes), in[INVERSE_DEVIATION]);
 
-    covey_value slope = DIV(MUL(inputs[WEIGHT], in[INVERSE_DEVIATION]), count);
-    covey_value level = DIV(inputs[BIAS], count);
-    covey_value scale = MUL(in[WEIGHT], in[INVERSE_DEVIATION]);
-    covey_value explained = ADD(MUL(SUB(in[X], in[MEAN]), slope), level);
-    inputs[X] = MUL(SUB(g, explained), scale);
+    /* scale * (g - mean of g - normalised x * mean of their product), with all that is per
+     * channel worked out first. */
+    covey_value scale = MUL(in[WEIGHT], in[INVERSE_DEVIATION]), share = NEG(DIV(scale, count));
+    covey_value slope = MUL(MUL(inputs[WEIGHT], in[INVERSE_DEVIATION]), share);
+    covey_value level = MUL(inputs[BIAS], share);
+    inputs[X] = MUL_ADD(g, scale, MUL_ADD(SUB(in[X], in[MEAN]), slope, level));
 }
 
 static const op op_batch_norm = {
@@ -89,7 +90,7 @@ covey_value covey_batch_norm(covey_graph *graph, covey_value x, covey_norm optio
     covey_value eps = options.eps ? options.eps : NUMBER(1e-5);
     covey_value inverse = DIV(NUMBER(1), UNARY(COVEY_SQRT, ADD(variance, eps)));
     covey_value scale = MUL(inverse, weight);
-    covey_value y = ADD(MUL(SUB(x, mean), scale), bias);
+    covey_value y = MUL_ADD(SUB(x, mean), scale, bias);
     if (!options.training)
         return y;
     return graph_add(graph, &op_batch_norm, shape, NO_ATTRIBUTES,
