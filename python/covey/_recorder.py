@@ -78,9 +78,9 @@ class Recorder:
         value = self.graph.call("input", Shape.of(tensor.shape or (1,)))
         self._bind(tensor, value.reshape(tensor.shape))
 
-    def _latest(self, tensor: Any) -> Value | Unusable | None:
+    def _latest(self, tensor: Tensor) -> Value | Unusable | None:
         known = self._known.get(id(tensor))
-        if known is None or known.tensor() is not tensor:
+        if known is None or id(known.tensor()) != id(tensor):
             return None
         if known.writes != self._writes.get(storage_of(tensor), 0):
             return Unusable("a tensor that was changed in place through another view")

@@ -66,7 +66,7 @@ static void end_turn(worker *w, member *m, const turn *t)
 static void take_turns(worker *w)
 {
     covey_fleet *fleet = w->fleet;
-    held_batches held = {0};
+    held_batches held = {.first = -1};
     pthread_mutex_lock(&fleet->lock);
     while (fleet->head && !atomic_load(&fleet->team.cancelled)) {
         member *m = fleet->head;

@@ -7,7 +7,7 @@
 
 #define GUARD 12345.0F
 
-#define FOR_FAST_KERNELS(k)                                                                        \
+#define FOR_FAST_KERNELS                                                                           \
     for (const cpu_kernels *const *k = supported_kernels(); !(*k)->reference; k++)
 
 static bool agrees(float found, float expected, double absolute)
@@ -45,7 +45,7 @@ static void maps_match_their_scalar_functions(void **state)
                              20,    -20,    87,      -87, 88.7F,    89,       -110,
                              1e10F, -1e10F, FLT_MIN, NAN, INFINITY, -INFINITY};
     seed_numbers(0);
-    FOR_FAST_KERNELS(k)
+    FOR_FAST_KERNELS
     for (int function = 0; function < FUNCTION_COUNT; function++) {
         if (!(*k)->map[function])
             continue;
@@ -95,7 +95,7 @@ static void every_matrix_tile_writes_its_own_elements_only(void **state)
 {
     (void)state;
     seed_numbers(0);
-    FOR_FAST_KERNELS(k)
+    FOR_FAST_KERNELS
     for (int rows = 1; rows <= MAX_ROWS; rows++)
         for (int columns = 1; columns <= MAX_WIDTH; columns++)
             check_tile(*k, rows, columns);
@@ -129,7 +129,7 @@ static void optimizers_match_the_reference(void **state)
 {
     (void)state;
     seed_numbers(0);
-    FOR_FAST_KERNELS(k)
+    FOR_FAST_KERNELS
     for (int algorithm = COVEY_SGD; algorithm <= COVEY_RMSPROP; algorithm++)
         for (int flags = 0; flags < 8; flags++)
             compare_update(*k, &(covey_optimizer){.algorithm = (covey_algorithm)algorithm,

@@ -18,11 +18,16 @@
     {                                                                                              \
         covey_value a = n->inputs[0], b = input_of(graph, n, 1)->id, y = n->id;                    \
         (void)a, (void)b, (void)y;                                                                 \
-        const covey_value wide[3] = {__VA_ARGS__};                                                 \
-        for (int i = 0; i < n->input_count; i++)                                                   \
-            if (wide[i])                                                                           \
-                inputs[i] = sum_to_shape(graph, wide[i], &input_of(graph, n, i)->shape);           \
+        undo_broadcast(inputs, graph, n, (const covey_value[3]){__VA_ARGS__});                     \
     }
+
+static void undo_broadcast(covey_value *inputs, covey_graph *graph, const node *n,
+                           const covey_value *wide)
+{
+    for (int i = 0; i < 3; i++)
+        if (wide[i])
+            inputs[i] = sum_to_shape(graph, wide[i], &input_of(graph, n, i)->shape);
+}
 
 static float logistic(float x)
 {
