@@ -47,6 +47,8 @@ if(SKBUILD)
   install(TARGETS covey LIBRARY DESTINATION covey)
 else()
   include(GNUInstallDirs)
+  set_target_properties(covey PROPERTIES
+    SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
   install(TARGETS covey)
   install(FILES include/covey.h TYPE INCLUDE)
 endif()

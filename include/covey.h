@@ -3,9 +3,13 @@
  * Describe one model as a graph, compile it to a plan, and give a fleet one task per member.
  * examples/fleet.c does all three.
  *
- * No function prints or ends the process. Structs may gain fields whose zero value changes
- * nothing, so fill them with designated initialisers. Tensors are row-major float32. A pointer
- * argument is read only during the call unless its comment says otherwise. */
+ * No function prints or ends the process. Tensors are row-major float32. Unless its comment says
+ * otherwise, a pointer argument must not be NULL and is read only during the call; the destroy
+ * functions take NULL.
+ *
+ * A program keeps compiling against later releases. Structs may gain fields whose zero value
+ * changes nothing, so fill them with designated initialisers, and recompile when the library's
+ * soname changes. */
 #ifndef COVEY_H
 #define COVEY_H
 
@@ -51,7 +55,7 @@ typedef struct covey_graph covey_graph;
 
 /* A tensor in a graph. COVEY_NONE stands for an absent optional argument, and is what a builder
  * returns on failure. The first failure sticks: later builders do nothing, and covey_graph_status
- * and covey_plan_create report it, so a model needs one check only. */
+ * and covey_plan_create report it, so a graph, once created, needs one check only. */
 typedef int32_t covey_value;
 #define COVEY_NONE 0
 
@@ -203,7 +207,8 @@ typedef struct covey_loss_options {
     int64_t ignore_index;
 } covey_loss_options;
 
-/* A label out of range, or a BCE target outside [0, 1], fails its step before anything changes. */
+/* A label out of range, or a BCE input or target outside [0, 1], fails its step before anything
+ * changes. */
 COVEY_API covey_value covey_loss(covey_graph *graph, covey_loss_kind kind, covey_value output,
                                  covey_value target, covey_loss_options options);
 
@@ -273,7 +278,8 @@ COVEY_API covey_status covey_shuffle(int64_t *order, int64_t first, int64_t coun
 
 typedef enum covey_algorithm { COVEY_SGD, COVEY_ADAM, COVEY_RMSPROP } covey_algorithm;
 
-/* One parameter group's settings, with the meanings that torch.optim gives them. */
+/* One parameter group's settings, with the meanings that torch.optim gives them, but not its
+ * defaults. */
 typedef struct covey_optimizer {
     covey_algorithm algorithm;
     bool maximize, nesterov, amsgrad, centered;
@@ -317,7 +323,8 @@ typedef struct covey_task {
     double loss_sum; /* over the steps done */
 } covey_task;
 
-/* Threads and their working memory. Use one fleet from one thread at a time. */
+/* Threads and their working memory. On x86-64 they treat denormal numbers as zero. Use one fleet
+ * from one thread at a time. */
 typedef struct covey_fleet covey_fleet;
 
 /* Uses at most `threads` threads, and never more than covey_available_cores; 0 for that many. */
@@ -331,8 +338,8 @@ COVEY_API void covey_fleet_destroy(covey_fleet *fleet);
 COVEY_API covey_status covey_fleet_start(covey_fleet *fleet, covey_task *tasks, int count);
 /* Waits for the run to end, for at most `seconds` unless that is negative. */
 COVEY_API covey_status covey_fleet_wait(covey_fleet *fleet, double seconds);
-/* Asks the run to end soon. A step is taken whole or not at all. Safe from any thread, and from
- * a signal handler. */
+/* Asks the run, if covey_fleet_start has been entered, to end soon. A step is taken whole or not at
+ * all. Safe from any thread, and from a signal handler. */
 COVEY_API void covey_fleet_cancel(covey_fleet *fleet);
 
 #ifdef __cplusplus

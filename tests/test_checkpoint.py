@@ -114,3 +114,49 @@ def test_a_file_that_does_not_fit_changes_nothing(tmp_path, message):
     BAD_FILES[message](tmp_path / "fleet")
     with Untouched(*members), pytest.raises(ValueError, match=message):
         fleet.load(tmp_path / "fleet")
+
+
+def test_a_load_that_fails_half_way_is_undone(tmp_path):
+    def fleet_with(links):
+        model = perceptron()
+        optimizer = optim.SGD(model.parameters(), 0.1, 0.9)
+        chain = [lr_scheduler.StepLR(optimizer, 1) for _ in range(links)]
+        options = {"schedulers": [lr_scheduler.ChainedScheduler(chain)], "schedule": "epoch"}
+        fleet = covey.Fleet([model], [optimizer], nn.CrossEntropyLoss(), **options)
+        fleet.fit(DATA)
+        return fleet, [model], [optimizer]
+
+    fleet_with(3)[0].save(tmp_path / "fleet")
+    fleet, *members = fleet_with(2)
+    with Untouched(*members), pytest.raises(ValueError, match="member 0: IndexError"):
+        fleet.load(tmp_path / "fleet")
+
+
+def test_a_member_loaded_from_its_neighbour_keeps_dropout_of_its_own(tmp_path):
+    fleet, models, _ = make_fleet(lambda: perceptron(6, 3, nn.Dropout()))
+    fleet[1].save(tmp_path / "one")
+    fleet[0].load(tmp_path / "one")
+    assert same_bits(models[0], models[1])
+    fleet.fit(DATA)
+    assert not same_bits(models[0], models[1])
+
+
+def test_parameters_outside_the_model_and_arrays_in_a_scheduler(tmp_path):
+    def tempered():
+        model, scale = perceptron(), nn.Parameter(torch.ones(()))
+        optimizer = optim.SGD([*model.parameters(), scale], 0.1)
+        scheduler = lr_scheduler.StepLR(optimizer, 1)
+        scheduler.table = torch.rand(3).numpy()
+
+        def loss(output, target):
+            return nn.functional.cross_entropy(output * scale, target)
+
+        options = {"schedulers": [scheduler], "schedule": "epoch", "engine": "native"}
+        return covey.Fleet([model], [optimizer], loss, **options), scale, scheduler
+
+    (fleet, scale, scheduler), (other, other_scale, other_scheduler) = tempered(), tempered()
+    fleet.fit(DATA)
+    fleet.save(tmp_path / "fleet")
+    other.load(tmp_path / "fleet")
+    assert other_scale == scale != 1
+    assert (other_scheduler.table == scheduler.table).all()

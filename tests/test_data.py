@@ -203,3 +203,53 @@ def test_a_batch_with_text_runs_on_the_loop():
     with pytest.warns(UserWarning, match="the batch holds a str"):
         make_fleet(members=1, forward=forward, engine="auto")[0].fit(batches)
     assert seen == ["b.png", "c.png"]
+
+
+WEIGHT = 1.0
+
+
+def weighted(output, target):
+    return WEIGHT * nn.functional.cross_entropy(output, target)
+
+
+def set_weight(value):
+    global WEIGHT
+    WEIGHT = value
+
+
+@pytest.mark.parametrize("what", ["rate", "global", "attribute", "tensor"])
+def test_what_a_generator_sets_holds_for_the_batch_that_follows(what, engine):
+    batches, results = [labelled(8) for _ in range(5)], []
+    for through_fit in (True, False):
+        scale = torch.ones(())
+        fleet, models, optimizers = make_fleet(
+            lambda: perceptron(6, 3, nn.LeakyReLU()),
+            loss=lambda *pair, scale=scale: scale * weighted(*pair),
+            engine=engine,
+        )
+        change = {
+            "rate": lambda v, own=optimizers: own[1].param_groups[0].update(lr=v / 10),
+            "global": set_weight,
+            "attribute": lambda v, own=models: setattr(own[1][2], "negative_slope", v),
+            "tensor": scale.fill_,
+        }[what]
+
+        def changing(change=change):
+            for number, batch in enumerate(batches):
+                change(0.5 + number / 4)
+                yield batch
+            change(1.0)
+
+        if through_fit:
+            fleet.fit(changing())
+        for batch in () if through_fit else changing():
+            fleet.step(*batch)
+        results.append(models)
+    assert all(map(same_bits, *results))
+
+
+def test_a_harmless_iterable_is_read_ahead():
+    x, y = labelled()
+    loader, members = DataLoader(TensorDataset(x, y), 8), make_fleet()[0]._members
+    for data in (Refilling(x, y), ((a * 2, b) for a, b in loader), zip(x, y, strict=True)):
+        assert not covey._sources.Sources.of(members, data, None).interferes

@@ -216,6 +216,8 @@ def test_bad_members():
         ((X, Y), {"epochs": 1.5}, TypeError, "epochs must be an integer"),
         ((X, Y), {"metrics": {"m": max}}, ValueError, "on the validation data"),
         ((X, Y), {"policy": object()}, ValueError, "not in this release"),
+        (list(zip(X, Y, strict=True)), {}, ValueError, "holds tensors or single rows"),
+        ([X, Y], {}, ValueError, r"such as \(x, y\)"),
         (7, {}, TypeError, "data must be"),
     ],
 )
@@ -229,3 +231,13 @@ def test_a_call_from_within_a_call():
     fleet, _, _ = make_fleet()
     with pytest.raises(ValueError, match="already in a call"):
         fleet.evaluate(labelled(), metrics={"nested": lambda *_: fleet[0].predict(X)})
+
+
+def test_bce_refuses_an_output_that_is_no_probability():
+    def forward(model, batch):
+        return model(batch[0]).sigmoid() * batch[0][:, :1], batch[1]
+
+    fleet, *members = make_fleet(loss=nn.BCELoss(), forward=forward, members=1)
+    fleet.step(torch.ones(8, 6), torch.ones(8, 3))
+    with Untouched(*members), pytest.raises(ValueError, match="member 0: BCE's input"):
+        fleet.step(torch.full((8, 6), 50.0), torch.ones(8, 3))

@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import queue
 import random
+import re
 import time
 import types
 
@@ -94,7 +96,13 @@ def around(function):
     return lambda: Around(function() if isinstance(function, type) else function)
 
 
+class Peeking(nn.BatchNorm1d):
+    def forward(self, x):
+        return x * self.running_var.clone()[:, None] * 0.1 + super().forward(x)
+
+
 TRAPS = {
+    "statistics that are also read": lambda: Around(Peeking(4)),
     "Tensor.item at .*test_guards.py:": around(lambda x: x / (1 + x.abs().max().item())),
     "Tensor.tolist": around(lambda x: x * x[0, 0].tolist()[0]),
     "Tensor.numpy": around(lambda x: x * float(x.detach().numpy().std())),
@@ -135,6 +143,7 @@ def test_naming_the_native_engine_makes_it_an_error():
 
 CALLS = 0
 LOG = []
+QUEUE = queue.Queue()
 TICKS = itertools.count()
 NUMPY = np.random.default_rng(0)
 SETTINGS = types.SimpleNamespace(scale=1.0)
@@ -164,6 +173,8 @@ class CountingOnTheClass(nn.Module):
         (lambda x: x * next(TICKS), "an iterator"),
         (lambda x: x * (time.time() > 0), "the clock"),
         (lambda x: x + torch.randn_like(x), "aten.randn_like"),
+        (lambda x: QUEUE.put(0) or x, r"an object \(Queue\)"),
+        (lambda x: torch.manual_seed(0) and x, "seeds PyTorch's generator"),
         (count_globally, "changes `CALLS`"),
         (lambda x: LOG.append(0) or x, "changes a list"),
         (CountingOnTheClass(), "changes `CountingOnTheClass.calls`"),
@@ -174,7 +185,7 @@ def test_hidden_state_falls_back(function, reason):
     with pytest.warns(UserWarning, match=reason):
         fleet.step(*labelled(8))
     assert fleet.engines == ["loop"] * 3
-    assert reason in fleet.explain()
+    assert re.search(reason, fleet.explain())
 
 
 def test_rehearsal_leaves_no_mark():
@@ -252,18 +263,18 @@ def test_an_annealed_value_is_followed_natively(name, call):
         torch.testing.assert_close(loss[1], step_alone(twin, optimizer, data))
 
 
-def test_an_iterable_may_anneal_between_epochs():
-    class Annealing:
+def test_a_dataset_may_anneal_between_epochs():
+    class Annealing(torch.utils.data.IterableDataset):
         def __iter__(self):
-            yield data
-            SETTINGS.scale = 1.0
+            SETTINGS.scale += 1
+            return zip(*data, strict=True)
 
-    data, losses = labelled(8), []
-    for engine in ("native", "loop"):
-        SETTINGS.scale = 5.0
-        fleet, _, _ = make_fleet(lambda: Around(lambda x: x * SETTINGS.scale), engine=engine)
-        losses.append(fleet.fit(Annealing(), epochs=2).loss)
-    torch.testing.assert_close(*losses)
+    data, SETTINGS.scale = labelled(8), 0.0
+    fleet, models, _ = make_fleet(lambda: Around(lambda x: x * SETTINGS.scale))
+    twin = copy.deepcopy(models[0])
+    optimizer, losses = sgd(twin), fleet.fit(Annealing(), epochs=3).loss[:, 0]
+    for SETTINGS.scale, loss in enumerate(losses, 1):
+        torch.testing.assert_close(loss, step_alone(twin, optimizer, data))
 
 
 def test_members_that_differ_in_an_attribute_keep_their_own():
@@ -392,3 +403,72 @@ def test_mixed_architectures_and_engines_share_a_fleet():
     for model, twin, start in zip(models, twins, starts, strict=True):
         found, expected = flat(model.parameters()), flat(twin.parameters())
         assert (found - expected).norm() < 1e-4 * (expected - start).norm()
+
+
+def test_a_tensor_made_from_tensors_is_not_frozen():
+    def balanced(output, target):
+        counts = torch.tensor([(target == c).sum() for c in range(3)])
+        return F.cross_entropy(output, target, weight=1 / (1.0 + counts))
+
+    with pytest.warns(UserWarning, match="tensor of a list of tensors at .*test_guards"):
+        assert_parity(perceptron, labelled(160), loss=balanced, engine="auto", runs_on="loop")
+
+
+def test_the_self_check_uses_another_batch_and_its_verdict_covers_the_last(monkeypatch):
+    monkeypatch.setattr(covey._watch, "_CONSTRUCTORS", ())
+    data, build = labelled(70), around(lambda x: x * torch.tensor([x.detach()[0, 0, 0]]))
+    fleet, models, _ = make_fleet(build, engine="auto")
+    with pytest.warns(UserWarning, match="self-check disagreed"):
+        fleet.fit(data)
+    other, twins, _ = make_fleet(build, engine="loop")
+    other.fit(data)
+    assert all(map(same_bits, models, twins))
+
+
+def test_a_forward_pass_that_takes_from_an_iterator_is_not_rehearsed():
+    remaining = iter(range(2))
+    fleet, _, _ = make_fleet(
+        members=1, forward=lambda m, b: (m(b[0]) * next(remaining), b[1]), engine="loop"
+    )
+    fleet.fit(labelled(64))
+    assert list(remaining) == []
+
+
+class Hobbyist(nn.Module):
+    """None of the awkward parts can run in a step."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = perceptron()
+        self.optimizer, self.ticks = sgd(self), itertools.count()
+
+    def helper(self, x):
+        return self.body(x) * SETTINGS.scale
+
+    def forward(self, x):
+        return self.helper(x)
+
+    def report(self):
+        self.optimizer.step()
+        return time.time(), next(self.ticks)
+
+
+def test_only_code_that_forward_can_reach_is_guarded():
+    fleet, models, _ = make_fleet(Hobbyist, optimizer=lambda model: model.optimizer)
+    x, y = labelled(8)
+    for SETTINGS.scale in (1.0, 3.0):
+        expected = F.cross_entropy(models[2](x), y)
+        torch.testing.assert_close(fleet.step(x, y)[2], expected)
+
+
+def test_a_step_scheduler_that_anneals_the_model():
+    class Sharpening(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            model[2].negative_slope = self.last_epoch / 10
+            return self.base_lrs
+
+    model = perceptron(6, 3, nn.LeakyReLU())
+    optimizer = sgd(model)
+    options = {"schedulers": [Sharpening(optimizer)], "schedule": "step", "engine": "native"}
+    with pytest.raises(ValueError, match="Sharpening may change more than rates"):
+        covey.Fleet([model], [optimizer], F.cross_entropy, **options).fit(labelled())

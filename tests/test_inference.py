@@ -1,5 +1,7 @@
 """`evaluate`, `predict` and the history."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,6 +39,8 @@ def test_predict_runs_in_eval_mode_and_puts_the_modes_back(engine):
         F.cross_entropy,
         nn.CrossEntropyLoss(torch.tensor([0.1, 1, 5]), ignore_index=1),
         nn.CrossEntropyLoss(reduction="sum"),
+        functools.partial(F.cross_entropy, weight=torch.tensor([3.0, 1, 0.2]), ignore_index=1),
+        lambda output, target: F.nll_loss(output.log_softmax(1), target, reduction="sum"),
     ],
 )
 @pytest.mark.parametrize("as_loader", [False, True])
@@ -48,7 +52,7 @@ def test_evaluate_is_over_the_whole_set(loss, as_loader, engine, monkeypatch):
     data = DataLoader(TensorDataset(x, y), 10) if as_loader else (x, y)
     scores = fleet.evaluate(data, metrics={"median": lambda out, y: (out[:, 0] * y).median()})
     outputs = outputs_of(models, x)
-    counted = y != getattr(loss, "ignore_index", -1)
+    counted = y != getattr(loss, "keywords", vars(loss)).get("ignore_index", -1)
     expected = {
         "loss": torch.stack([loss(output, y) for output in outputs]),
         "accuracy": (outputs.argmax(2) == y)[:, counted].float().mean(1),
@@ -92,3 +96,33 @@ def test_history(engine):
     final = {name: values[-1] for name, values in history.validation.items()}
     torch.testing.assert_close(final, fleet.evaluate(held_out, metrics=metrics))
     assert history.validation["rows"].tolist() == [[40] * 3] * 4
+
+
+def test_a_train_method_of_the_models_own_is_undone_too(engine):
+    class Tempered(nn.Linear):
+        temperature = 2.0
+
+        def train(self, mode=True):
+            self.temperature = 2.0 if mode else 1.0
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(x) / self.temperature
+
+    data = labelled()
+    histories = [
+        make_fleet(lambda: Tempered(6, 3), engine=engine)[0].fit(
+            data, epochs=2, validation=held_out
+        )
+        for held_out in (None, data)
+    ]
+    assert torch.equal(histories[0].loss, histories[1].loss)
+
+
+def test_labels_in_a_column_or_in_bytes():
+    x, y = torch.randn(70, 6), torch.arange(100, 170)
+    expected = make_fleet(lambda: perceptron(6, 200))[0].evaluate((x, y))
+    fleet, _, _ = make_fleet(
+        lambda: perceptron(6, 200), loss=lambda out, y: F.cross_entropy(out, y[:, 0].long())
+    )
+    torch.testing.assert_close(fleet.evaluate((x, y[:, None].byte())), expected)

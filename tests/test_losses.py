@@ -151,3 +151,11 @@ def test_a_loss_with_parameters():
         scales.append(loss.scale.item() - 1)
     assert scales[0] == pytest.approx(scales[1], rel=1e-3)
     assert abs(scales[0]) > 1e-3
+
+
+def test_a_denormal_probability_that_the_loss_does_not_use():
+    def loss(output, target):
+        return F.nll_loss((output - torch.tensor([0.0, 0, 95])).softmax(1).log(), target)
+
+    data = torch.randn(8, 6), torch.randint(2, (8,))
+    assert_parity(perceptron, data, loss=loss, rule=[(1, 1e-3, 1e-2)])

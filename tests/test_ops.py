@@ -120,6 +120,9 @@ LAYERS = {
     "adaptive avg pool": lambda: nn.AdaptiveAvgPool2d((3, 5)),
     "adaptive avg pool, global": lambda: nn.AdaptiveAvgPool2d(1),
     "adaptive max pool": lambda: nn.AdaptiveMaxPool2d((4, 3)),
+    "global pool, channels last": lambda: nn.Sequential(
+        nn.Conv2d(4, 5, 3).to(memory_format=torch.channels_last), nn.AdaptiveAvgPool2d(1)
+    ),
     "batch norm": lambda: nn.BatchNorm2d(4),
     "batch norm, options": lambda: nn.BatchNorm2d(4, eps=0.01, momentum=0.3, affine=False),
     "batch norm, no statistics": lambda: nn.BatchNorm2d(4, track_running_stats=False),

@@ -143,15 +143,19 @@ def test_epoch_schedule_beside_a_member_without_one(engine):
     assert [o.param_groups[0]["lr"] for o in own] == [0.0125, 0.1]
 
 
-def test_a_plateau_scheduler_watches_the_validation_loss():
+@pytest.mark.parametrize(("mode", "name"), [("min", "loss"), ("max", "accuracy")])
+def test_a_plateau_scheduler_watches_the_validation(mode, name):
     model = perceptron()
     optimizer = optim.SGD(model.parameters(), 0.1)
-    plateau = schedulers.ReduceLROnPlateau(optimizer, threshold=0)
+    plateau = schedulers.ReduceLROnPlateau(optimizer, mode, threshold=0)
     fleet = covey.Fleet(
         [model], [optimizer], nn.CrossEntropyLoss(), schedulers=[plateau], schedule="epoch"
     )
     history = fleet.fit(labelled(), epochs=3, validation=labelled())
-    assert plateau.best == history.validation["loss"].min()
+    assert plateau.best == getattr(history.validation[name], mode)()
+    if mode == "max":
+        with pytest.raises(ValueError, match=r"member 0: .*validation accuracy"):
+            fleet.fit(labelled())
 
 
 @pytest.mark.parametrize("make", [optim.Adagrad, optim.NAdam, type("Mine", (optim.SGD,), {})])

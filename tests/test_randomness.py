@@ -150,3 +150,10 @@ def test_dropout_left_on_in_inference_differs_from_call_to_call(engine):
 
     fleet, x = covey.Fleet([Always(6, 50)], engine=engine), torch.ones(4, 6)
     assert not torch.equal(fleet.predict(x), fleet.predict(x))
+
+
+def test_a_member_that_its_last_update_ruins_is_named(engine):
+    fleet, _, optimizers = make_fleet(engine=engine, loss=lambda output, _: 1e9 * output.sum())
+    optimizers[1].param_groups[0]["lr"] = 1e38
+    with pytest.warns(UserWarning, match="^member 1 diverged: a weight"):
+        assert fleet.fit(labelled(8)).loss.isfinite().all()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from covey._each import Each, spread
+from covey._each import Each, spread, spread_numbers
 from covey._member import Member
 from covey._sharing import check_ownership
 
@@ -131,7 +131,7 @@ def make_members(
     if seed is None:  # from PyTorch's generator, so that torch.manual_seed decides it
         seed = int(torch.randint(2**62, ()))
     # Members with one seed share their batch order, but not their dropout.
-    seeds = [whole_number(s, "seed", -(2**63)) % 2**64 for s in spread(seed, count, "seed")]
+    seeds = [whole_number(s, "seed", -(2**63)) % 2**64 for s in spread_numbers(seed, count, "seed")]
     streams, uses = [], collections.Counter[int]()
     for own in seeds:
         streams.append(uses[own])
@@ -144,7 +144,7 @@ def make_members(
         spread(forward, count, "forward"),
         [None] * count if schedulers is None else _listed(schedulers, "schedulers", count),
         spread(schedule, count, "schedule"),
-        spread(clip_norm, count, "clip_norm"),
+        spread_numbers(clip_norm, count, "clip_norm"),
         seeds,
         streams,
     )

@@ -28,7 +28,7 @@ def check_bounds(member: Member, block: Block, bounds: Iterable[Bound], done: se
         if bad.any():
             row, element = bad.nonzero()[0].tolist()
             value = values[row, element].item()
-            where = f" in row {row}" if block.is_table else ""
+            where = f" in row {row}" if block.is_fixed else ""
             problem = (
                 f"target {value:g}{where} is out of the range 0 to 1"
                 if bound.classes is None

@@ -1,6 +1,8 @@
 """A fleet's file: safetensors, with the rest of the state as JSON in its metadata. No pickle."""
 
 import collections
+import contextlib
+import copy
 import json
 import os
 import uuid
@@ -11,10 +13,12 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from covey._interrupt import Interrupts
 from covey._member import Member
+from covey._messages import blaming
 
 FORMAT = "covey.fleet"
 VERSION = 1
@@ -26,6 +30,8 @@ def _encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """JSON keeps numbers, strings and lists. Anything else is an object with one key, its kind."""
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": _encode(torch.tensor(value.copy()), path, tensors)}
     if isinstance(value, Tensor):
         while path in tensors:
             path += "'"
@@ -55,18 +61,31 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if kind == "tensor":
         return tensors[content]
     entries = _decode(content, tensors)
+    if kind == "array":
+        return entries.numpy()
     if kind == "tuple":
         return tuple(entries)
     return collections.Counter(dict(entries)) if kind == "counter" else dict(entries)
 
 
 def _parts(member: Member) -> dict[str, Any]:
-    """Those of its objects that have state. A loss has, if the optimizer trains it."""
+    """Those of its objects that have state."""
     parts = {"model": member.model, "optimizer": member.optimizer, "scheduler": member.scheduler}
     for name, helper in (("loss", member.loss), ("forward", member.forward)):
-        if isinstance(helper, nn.Module) and next(helper.parameters(), None) is not None:
+        if isinstance(helper, nn.Module) and helper.state_dict():
             parts[name] = helper
-    return {name: part for name, part in parts.items() if part is not None}
+    parts = {name: part for name, part in parts.items() if part is not None}
+    held = {
+        id(p) for part in parts.values() if isinstance(part, nn.Module) for p in part.parameters()
+    }
+    if others := [p for p in member.optimized() if id(p) not in held]:
+        parts["others"] = nn.Module()
+        for number, parameter in enumerate(others):
+            parts["others"].register_buffer(str(number), parameter.data)
+    for name, part in parts.items():
+        if not hasattr(part, "state_dict"):
+            raise TypeError(f"member {member.index}: its {name} has no state_dict")
+    return parts
 
 
 def save(members: Sequence[Member], path: Path) -> None:
@@ -136,24 +155,43 @@ def _mismatch(name: str, part: Any, record: dict[str, Any]) -> str | None:
         ]
         if sizes[0] != sizes[1]:
             return f"its optimizer's groups have {sizes[0]} parameters, not {sizes[1]}"
+        parameters = [p for group in part.param_groups for p in group["params"]]
+        for number, state in saved["state"].items():
+            for moment in map(state.get, ("momentum_buffer", "exp_avg", "square_avg")):
+                if moment is not None and moment.shape != parameters[number].shape:
+                    return "its optimizer lists the parameters in another order"
     return None
 
 
-def load(members: Sequence[Member], path: Path) -> None:
+def _put(part: Any, state: Any) -> None:
+    if isinstance(part, nn.Module):  # its own dict carries the modules' versions
+        state, saved = part.state_dict(), state
+        state.update(saved)
+    part.load_state_dict(state)
+
+
+def load(members: Sequence[Member], path: Path, fleet: Sequence[Member]) -> None:
+    """`members` may be only some of the `fleet`."""
     records = _read(path)
     if len(records) != len(members):
         raise ValueError(f"{path} holds {len(records)} members, and this fleet has {len(members)}")
-    for member, record in zip(members, records, strict=True):
+    pairs = list(zip(members, records, strict=True))
+    for member, record in pairs:
         for name, part in _parts(member).items():
             if mismatch := _mismatch(name, part, record):
                 raise ValueError(f"member {member.index}: {path} does not fit: {mismatch}")
-    with Interrupts():
-        for member, record in zip(members, records, strict=True):
+    with Interrupts(), contextlib.ExitStack() as rollback:
+        for member, record in pairs:
             for name, part in _parts(member).items():
-                state = record[name]
-                if isinstance(part, nn.Module):  # its own dict carries the modules' versions
-                    state = part.state_dict()
-                    state.update(record[name])
-                part.load_state_dict(state)
+                rollback.callback(_put, part, copy.deepcopy(part.state_dict()))
+                with blaming(member):
+                    _put(part, record[name])
+        rollback.pop_all()
+        # A member that is loaded from its neighbour's file must not repeat its dropout.
+        taken = {(other.seed, other.stream) for other in set(fleet) - set(members)}
+        for member, record in pairs:
             for name in _COUNTERS:
                 setattr(member, name, record["random"][name])
+            while (member.seed, member.stream) in taken:
+                member.stream += 1
+            taken.add((member.seed, member.stream))

@@ -63,7 +63,7 @@ class Block:
     first: int = 0  # the position of step 0's first row
     rows: Tensor | None = None  # only these
     order: tuple[int, int] | None = None  # the seed and epoch of a shuffle
-    is_table: bool = False  # whether the columns are all of the data, so rows keep their numbers
+    is_fixed: bool = False  # whether the columns are the user's own tensors, the same each epoch
 
     @functools.cached_property
     def signature(self) -> tuple[Any, ...]:

@@ -33,6 +33,11 @@ def spread(value: Any, members: int, name: str) -> list[Any]:
     return list(value.values)
 
 
+def spread_numbers(value: Any, members: int, name: str) -> list[Any]:
+    """As `spread`, but `each` may have been given a tensor or an array."""
+    return [v.item() if getattr(v, "ndim", None) == 0 else v for v in spread(value, members, name)]
+
+
 def spread_within(value: Any, members: int, name: str) -> list[Any]:
     """As `spread`, but a tuple may also hold `each` beside shared entries."""
     if isinstance(value, tuple) and any(isinstance(entry, Each) for entry in value):

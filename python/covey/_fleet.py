@@ -228,4 +228,4 @@ class Fleet:
     def load(self, path: str | os.PathLike[str]) -> None:
         """Loads what `save` wrote into the members' objects, or changes nothing."""
         with self._call(traces_anew=False):
-            checkpoint.load(self._members, Path(path))
+            checkpoint.load(self._members, Path(path), self._engine.members)

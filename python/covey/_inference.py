@@ -1,6 +1,7 @@
 """`evaluate` and `predict`."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from covey._data import Block
 from covey._interrupt import Interrupts
 from covey._member import Member, Purpose
 from covey._native import Native, in_parts
-from covey._router import Engine, Router
+from covey._router import Engine, Route, Routing
 from covey._sources import Sources
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
@@ -29,47 +30,42 @@ class Inference:
         self, engine: Engine, members: Sequence[Member], sources: Sources, purpose: Purpose
     ) -> None:
         self.members, self.sources = members, sources
+        self.routing = Routing(engine, members, purpose)
         self._modules = [module for member in members for module in member.model.modules()]
-        self._engine, self._purpose = engine, purpose
-        self._router: Router | None = None
+        self.runs_user_code = sources.rereads or any(
+            (type(module).train, type(module).eval) != (nn.Module.train, nn.Module.eval)
+            for module in self._modules
+        )
 
     @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[Router]:
+    def _evaluating(self) -> Iterator[None]:
         modes = [module.training for module in self._modules]
         try:
             for member in self.members:
                 member.model.eval()
             with torch.inference_mode(False), torch.no_grad():
-                self._router = self._router or Router(self._engine, self.members, self._purpose)
-                yield self._router
+                yield
         finally:
             with Interrupts():
+                # Through `train`, which may do more than set a flag. Parents come first.
                 for module, training in zip(self._modules, modes, strict=True):
-                    vars(module)["training"] = training
-
-    def forget_routes(self) -> None:
-        self._router = None
+                    if module.training != training:
+                        module.train(training)
 
     def vet(self) -> None:
-        """Finds bad input now, where that takes no reading of the user's Dataset or iterable."""
-        with self._evaluating() as router:
-            for stretch in Sources([s for s in self.sources.sources if not s.rereads]).epoch():
-                router.prepare(stretch)
+        with self._evaluating():
+            self.routing.vet(self.sources)
 
-    def run(self, take: Callable[[Member, Block, Any], None]) -> None:
+    def run(self, take: Callable[[Member, Block, Route, Any], None]) -> None:
         """Passes on each member's results in order, with a leading axis of steps."""
-        with self._evaluating() as router:
-            native = Native(router)
-            for stretch in self.sources.epoch():
-                router.prepare(stretch)
-                for work in stretch:
-                    size = sum(router.route(*pair).trace.result_bytes for pair in work)
-                    for part in in_parts(work, max(1, _RESULT_BYTES // max(1, size))):
-                        fast, slow = router.divide(part)
-                        for pair, result in zip(fast, native.infer(fast), strict=True):
-                            take(*pair, result)
-                        for entry in loop.infer(slow, self._engine.threads.limit, self._purpose):
-                            take(*entry)
+        with self._evaluating():
+            for router, work in self.routing.rounds(self.sources):
+                size = sum(router.route(*pair).trace.result_bytes for pair in work)
+                for part in in_parts(work, max(1, _RESULT_BYTES // max(1, size))):
+                    fast, slow = router.divide(part)
+                    results = zip(fast, Native(router).infer(fast), strict=True)
+                    for pair, result in itertools.chain(results, loop.infer(slow, router)):
+                        take(*pair, router.route(*pair), result)
 
 
 def _whole(member: Member, parts: Sequence[Any]) -> Any:
@@ -98,38 +94,40 @@ class _Score:
         self._has_labels = False
         self.kept: list[Any] = []
 
-    def _weights(self, rows: int, losses: Tensor, target: Any) -> Tensor:
-        """How much each batch counts, so that a mean is that of the whole set."""
-        loss = self._member.loss
-        by_class = type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss)
-        if not by_class or not isinstance(target, Tensor) or target.is_floating_point():
-            return torch.full_like(losses, rows)
-        assert isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
-        counted = (target != loss.ignore_index).reshape(len(losses), -1)
-        if loss.weight is not None:
-            counted = loss.weight.cpu()[target.reshape(counted.shape).long() * counted] * counted
-        return counted.sum(1).double()
-
-    def add(self, rows: int, losses: Tensor | None, output: Any, target: Any) -> None:
+    def add(self, rows: int, route: Route, losses: Tensor | None, output: Any, target: Any) -> None:
         if losses is not None:
-            losses = losses.flatten().double()
-            if getattr(self._member.loss, "reduction", None) == "sum":
-                self._loss, self._weight = self._loss + float(losses.sum()), 1
-            else:
-                weights = self._weights(rows, losses, target)
-                self._loss += float((losses * weights)[weights != 0].sum())
-                self._weight += float(weights.sum())
-        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+            self._add_losses(rows, route, losses.flatten().double(), target)
+        if isinstance(output, Tensor) and isinstance(target, Tensor):
+            self._add_guesses(output, target, route.trace.averaging.ignored)
+
+    def _add_losses(self, rows: int, route: Route, losses: Tensor, target: Any) -> None:
+        averaging = route.trace.averaging
+        if averaging.summed:
+            self._loss, self._weight = self._loss + float(losses.sum()), 1
             return
+        weights = torch.full_like(losses, rows)
+        if averaging.by_label:
+            labels = target.long().reshape(len(losses), -1)
+            counted = labels != averaging.ignored
+            if averaging.class_weights is not None:
+                counted = route.tensors[averaging.class_weights].cpu()[labels * counted] * counted
+            weights = counted.sum(1).double()
+        self._loss += float((losses * weights)[weights != 0].sum())
+        self._weight += float(weights.sum())
+
+    def _add_guesses(self, output: Tensor, target: Tensor, ignored: int | None) -> None:
         is_labels = not target.is_floating_point() and target.dtype != torch.bool
-        has_classes = output.dim() > 2 and output.shape[2] > 1
-        if is_labels and has_classes and target.shape == output.shape[:2] + output.shape[3:]:
-            self._has_labels = True
-            best, chosen = output.max(2)
-            target = target.long()
-            labelled = (target >= 0) & (target != getattr(self._member.loss, "ignore_index", -1))
-            self._correct += int(((chosen == target) & labelled & ~best.isnan()).sum())
-            self._labelled += int(labelled.sum())
+        if not is_labels or output.dim() < 3 or output.shape[2] < 2:
+            return
+        shape = output.shape[:2] + output.shape[3:]
+        if target.shape not in (shape, (*shape[:2], 1, *shape[2:])):
+            return
+        self._has_labels = True
+        best, chosen = output.max(2)
+        labels = target.long().reshape(shape)
+        labelled = (labels >= 0) & (labels != (-1 if ignored is None else ignored))
+        self._correct += int(((chosen == labels) & labelled & ~best.isnan()).sum())
+        self._labelled += int(labelled.sum())
 
     def results(self, metrics: Metrics) -> dict[str, float]:
         results = {}
@@ -153,8 +151,8 @@ class _Score:
 def evaluate(inference: Inference, metrics: Metrics) -> dict[str, Tensor]:
     scores = {member: _Score(member) for member in inference.members}
 
-    def take(member: Member, block: Block, result: Any) -> None:
-        scores[member].add(block.batch_size, *result)
+    def take(member: Member, block: Block, route: Route, result: Any) -> None:
+        scores[member].add(block.batch_size, route, *result)
         if metrics:
             scores[member].kept.append(result[1:])
 
@@ -166,7 +164,7 @@ def evaluate(inference: Inference, metrics: Metrics) -> dict[str, Tensor]:
 
 def predict(inference: Inference) -> Any:
     parts: dict[Member, list[Any]] = {member: [] for member in inference.members}
-    inference.run(lambda member, _, result: parts[member].append(result))
+    inference.run(lambda member, _block, _route, result: parts[member].append(result))
     outputs = [_whole(member, parts.pop(member)) for member in inference.members]
 
     def describe(output: Any) -> Any:

@@ -14,8 +14,9 @@ from torch.utils import _pytree as pytree
 from covey._data import Block, copy_batch
 from covey._interrupt import Interrupts
 from covey._member import Member, Purpose
+from covey._messages import blaming
 from covey._native import Watcher
-from covey._router import blaming
+from covey._router import Router
 from covey._sources import Round
 from covey._trace import torch_generators
 
@@ -71,17 +72,23 @@ def _train_step(member: Member, batch: Any, needs_closure: bool) -> Tensor:
         losses.append(loss.detach())
         return loss
 
-    if not needs_closure:
-        closure()
-    with Interrupts():
-        if needs_closure:
-            optimizer.step(closure)
-        else:
-            optimizer.step()
-        member.count_steps(Purpose.TRAIN, 1)
-        if member.schedule == "step" and member.scheduler is not None:
-            member.scheduler.step()
-    optimizer.zero_grad()  # or memory would grow with the members by their gradients too
+    buffers = [(buffer, buffer.clone()) for buffer in member.model.buffers()]
+    try:
+        if not needs_closure:
+            closure()
+        with Interrupts():
+            if needs_closure:
+                optimizer.step(closure)
+            else:
+                optimizer.step()
+            buffers.clear()
+            member.count_steps(Purpose.TRAIN, 1)
+            if member.schedule == "step" and member.scheduler is not None:
+                member.scheduler.step()
+    finally:
+        for buffer, before in buffers:  # the step was cut short, so it leaves no statistics
+            buffer.data.copy_(before)
+        optimizer.zero_grad()  # or memory would grow with the members by their gradients too
     return losses[0]
 
 
@@ -94,14 +101,14 @@ def train(work: Round, cpus: int | None, watch: Watcher) -> None:
             watch([(member, block, 1, float(loss))], True)
 
 
-def infer(work: Round, cpus: int | None, purpose: Purpose) -> list[tuple[Member, Block, Any]]:
+def infer(work: Round, router: Router) -> list[tuple[tuple[Member, Block], Any]]:
     """Each step's results, with a leading axis of one step on every tensor."""
     results = []
-    with _borrowed_settings(work, cpus):
-        for member, block, batch in _steps(work, purpose):
+    with _borrowed_settings(work, router.engine.threads.limit):
+        for member, block, batch in _steps(work, router.purpose):
             with blaming(member, block):
-                result = member.compute(purpose, batch)
-            member.count_steps(purpose, 1)
+                result = member.compute(router.purpose, batch)
+            member.count_steps(router.purpose, 1)
             result = pytree.tree_map_only(Tensor, lambda t: t.to("cpu", copy=True)[None], result)
-            results.append((member, block, result))
+            results.append(((member, block), result))
     return results

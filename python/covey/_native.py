@@ -15,6 +15,7 @@ from covey._data import Block
 from covey._interrupt import Interrupts
 from covey._library import Optimizer, Task, array
 from covey._member import Member, Purpose
+from covey._messages import blaming
 from covey._router import Route, Router
 from covey._sources import Round
 
@@ -28,7 +29,7 @@ Watcher = Callable[[Sequence[tuple[Member, Block, int, float]], bool], None]
 class Native:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._bindings: dict[tuple[Route, Any], Binding] = {}
+        self._bindings: dict[tuple[Route, Any], Binding] = router.bindings
 
     def _bind(self, member: Member, route: Route, settings: list[Optimizer]) -> Binding:
         assert route.plan is not None
@@ -37,10 +38,8 @@ class Native:
         names = tuple(optimizers.state_names(settings[g::groups]) for g in range(groups))
         binding = self._bindings.get((route, names))
         if binding is None:
-            try:
+            with blaming(member):
                 binding = Binding(route.trace, route.plan, route.tensors, optimizer, names)
-            except ValueError as error:
-                raise ValueError(f"member {member.index}: {error}") from None
             if binding.is_in_place:  # a copy would go stale when another route trains the member
                 self._bindings[route, names] = binding
         return binding
@@ -98,7 +97,8 @@ class Native:
                     task.scheduled = _is_scheduled(member)
                     if task.scheduled:
                         lookaheads.append((optimizers.Lookahead(member), task))
-                        settings.append(lookaheads[-1][0].settings(block.steps))
+                        with blaming(member):
+                            settings.append(lookaheads[-1][0].settings(block.steps))
                     else:
                         settings.append(optimizers.settings_of(member.optimizer))
                 self._run(work, tasks, settings, interrupts, report)

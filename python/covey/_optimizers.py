@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from covey._library import Algorithm, Optimizer
 from covey._member import Member
+from covey._reach import Reach
 
 _ALGORITHMS: dict[type, Algorithm] = {
     torch.optim.SGD: Algorithm.SGD,
@@ -44,11 +45,17 @@ def refusal(member: Member) -> str | None:
         return "a method of its optimizer has been replaced"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "its optimizer is differentiable"
+    parameters = list(map(id, member.optimized()))
+    if len(set(parameters)) < len(parameters):
+        return "its optimizer lists a parameter twice"
     if member.schedule == "step" and member.scheduler is not None:
         # Its rates are worked out ahead of the steps, so it must do nothing else.
         for scheduler in nested_schedulers(member.scheduler):
             if type(scheduler).step.__module__ != LRScheduler.__module__:
                 return f"the scheduler {type(scheduler).__name__} has a step method of its own"
+            reach = Reach(*vars(scheduler).values(), type(scheduler))
+            if reach.rebinds or reach.holds_a_module():
+                return f"the scheduler {type(scheduler).__name__} may change more than rates"
         if any(isinstance(group["lr"], Tensor) for group in optimizer.param_groups):
             return "its scheduled lr is a tensor"
     return None

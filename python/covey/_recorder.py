@@ -69,6 +69,8 @@ class Recorder:
         self._trains = trains
         self._known: dict[int, _Known] = {}
         self._writes: dict[int, int] = {}
+        self._moved: set[int] = set()
+        self._read: set[int] = set()
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
@@ -142,7 +144,8 @@ class Recorder:
             raise Unsupported
         results = list(result) if isinstance(result, tuple | list) else [result]
         check_readable(results[0], "its result")
-        check_dtypes(rule.kind, pytree.tree_leaves(args), results[0].dtype)
+        arguments = pytree.tree_leaves(args)
+        check_dtypes(rule.kind, arguments, results[0].dtype)
         stops_gradient = self._trains and not torch.is_grad_enabled()
         if in_place and stops_gradient and args[0].requires_grad:
             raise Unsupported("in place, under no_grad")
@@ -151,6 +154,7 @@ class Recorder:
             for tensor in results:
                 self._bind(tensor, unusable)
             return
+        self._watch_statistics(name, args, arguments)
         operands = (args, kwargs)
         if rule.kind not in (Kind.FACTORY, Kind.EMPTY):
             operands = pytree.tree_map_only(Tensor, self.value_of, operands)
@@ -168,11 +172,15 @@ class Recorder:
                 value = value.detach()
             changes_elements = in_place and rule.kind is not Kind.MOVE
             (self._overwrite if changes_elements else self._bind)(tensor, value)
-        if name == "native_batch_norm" and args[5] and args[3] is not None:
-            for statistic in args[3:5]:
-                if id(statistic) not in self._numbers:
-                    raise Unsupported("with running statistics that are not buffers")
-                self._overwrite(statistic, self.value_of(statistic))
+
+    def _watch_statistics(self, name: str, args: Sequence[Any], arguments: list[Any]) -> None:
+        moved = args[3:5] if name == "native_batch_norm" and args[5] else ()
+        self._moved.update(id(statistic) for statistic in moved if statistic is not None)
+        self._read.update(set(map(id, arguments)).intersection(self._numbers) - set(map(id, moved)))
+        if self._moved - self._numbers.keys():
+            raise Unsupported("with running statistics that are not buffers")
+        if self._moved & self._read:  # PyTorch's backward pass may see either value
+            raise Unsupported("with running statistics that are also read elsewhere")
 
     def _count(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Batch norm's step counter is the one tensor that a forward pass may write itself."""

@@ -1,13 +1,11 @@
 """Decides which engine runs each member on each kind of batch, and vets the batch on the way."""
 
-import contextlib
+import functools
 import sys
 import threading
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -18,24 +16,16 @@ from covey._bounds import check_bounds
 from covey._data import Block
 from covey._graph import Unsupported
 from covey._member import Member, Purpose, name_members
+from covey._messages import blaming, warn
 from covey._plan import Plan, Threads
 from covey._selfcheck import self_check
-from covey._sharing import Use, clashes
+from covey._sharing import Use, check_ownership, clashes
 from covey._snapshot import Snapshot
-from covey._sources import Round, Stretch
+from covey._sources import Round, Sources, Stretch
 from covey._trace import Trace, rehearse, snapshot_of
 from covey._watch import Bound
 
 T = TypeVar("T")
-
-
-def warn(message: str) -> None:
-    """From the user's line."""
-    frame: Any = sys._getframe()
-    level = 1
-    while frame.f_back and Path(frame.f_code.co_filename).parent == Path(__file__).parent:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 class Recent(Generic[T]):
@@ -102,28 +92,6 @@ class _Description:
         return isinstance(other, _Description) and self._parts == other._parts
 
 
-@contextlib.contextmanager
-def blaming(member: Member, block: Block) -> Iterator[None]:
-    """Names the member in whatever its code or its data raises."""
-    try:
-        yield
-    except Exception as error:
-        if str(error).startswith(f"member {member.index}:"):
-            raise
-        shapes = ", ".join(
-            f"{str(column.dtype).removeprefix('torch.')}{list(shape)}"
-            for column, shape in zip(block.columns, block.shapes, strict=True)
-            if shape is not None
-        )
-        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-            raise MemoryError(f"member {member.index}: out of memory: {error}") from error
-        lengths = {shape[0] for shape in block.shapes if shape}
-        note = ", which differ in length" if len(lengths) > 1 else ""
-        raise ValueError(
-            f"member {member.index}: on a batch of {shapes}{note}, {type(error).__name__}: {error}"
-        ) from error
-
-
 def _global_refusal() -> str | None:
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
@@ -139,6 +107,10 @@ class Router:
 
     def __init__(self, engine: Engine, members: Sequence[Member], purpose: Purpose) -> None:
         self.engine, self.purpose = engine, purpose
+        if purpose is Purpose.TRAIN:
+            check_ownership(engine.members)
+            optimizers.separate_state(engine.members)
+        self.bindings: dict[Any, Any] = {}  # the native engine's, which expire with the routes
         self._snapshots = {member: snapshot_of(member, purpose) for member in members}
         self._descriptions = {member: self._describe(member) for member in members}
         self._refusals = {member: self._refusal(member) for member in members}
@@ -157,7 +129,7 @@ class Router:
         if self.engine.name == "loop":
             return 'engine="loop" was asked for'
         if self.purpose is Purpose.TRAIN:
-            if member.schedule == "step" and self._snapshots[member].reaches_optimizer:
+            if member.schedule == "step" and self._snapshots[member].optimizers:
                 return (
                     "its forward pass can read an optimizer or scheduler, which each step changes"
                 )
@@ -174,7 +146,7 @@ class Router:
             shares[self.route(*pair).plan is None].append(pair)
         return shares
 
-    def prepare(self, stretch: Stretch, *, is_new_data: bool = True) -> None:
+    def prepare(self, stretch: Stretch) -> None:
         """Raises on bad input, or else leaves every block with a route. Changes no member."""
         work = [pair for pairs in stretch for pair in pairs]
         new = {
@@ -182,10 +154,10 @@ class Router:
             for member, block in work
             if (member, block.signature) not in self._routes
         }
-        if is_new_data:
-            vetted: set[Any] = set()
-            for member, block in work:
-                key = (member, block.signature)
+        vetted: set[Any] = set()
+        for member, block in work:
+            key = (member, block.signature)
+            if key in new or not block.is_fixed:
                 trace = new[key][1].trace if key in new else self._routes[key].trace
                 check_bounds(member, block, trace.bounds, vetted)
         if new:
@@ -255,6 +227,7 @@ class Router:
             reason, lasts = self_check(member, self.purpose, trace, plan, tensors, block, threads)
             if lasts:
                 verdicts[kinds] = reason
+        self._refusals[member] = reason  # a fault found on one shape may hide on the next
         return Route(trace, tensors, None if reason else plan, reason)
 
     def _report(self, routes: list[tuple[Member, Route]]) -> None:
@@ -278,3 +251,30 @@ class Router:
                 ran[member] = ("native", f"in {route.plan.description}")
         for member, how in ran.items():
             member.ran[self.purpose] = how
+
+
+class Routing:
+    """A router that is made when it is needed, and again after the user's code may have run."""
+
+    def __init__(self, engine: Engine, members: Sequence[Member], purpose: Purpose) -> None:
+        self._make = functools.partial(Router, engine, members, purpose)
+        self._router: Router | None = None
+
+    def expire(self) -> None:
+        self._router = None
+
+    def vet(self, sources: Sources) -> None:
+        """Finds bad input now, where that takes no reading of the user's Dataset or iterable."""
+        for _ in self.rounds(Sources([s for s in sources.sources if not s.rereads])):
+            pass
+
+    def rounds(self, sources: Sources) -> Iterator[tuple[Router, Round]]:
+        """One epoch, each stretch of it checked and routed before any of its rounds is given."""
+        is_first = True
+        for stretch in sources.epoch():
+            if sources.interferes or (sources.rereads and is_first):
+                self.expire()
+            self._router = self._router or self._make()
+            self._router.prepare(stretch)
+            is_first = False
+            yield from ((self._router, work) for work in stretch)

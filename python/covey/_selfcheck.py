@@ -80,7 +80,8 @@ class _Attempt:
     ) -> None:
         self._member, self._purpose, self._trace, self._plan = member, purpose, trace, plan
         self._tensors, self._threads, self._seed = tensors, threads, number
-        self._block = block.part(number % block.steps, 1)
+        # Not the batch that was traced, on which a frozen value would be right.
+        self._block = block.part(1 + number % (block.steps - 1) if block.steps > 1 else 0, 1)
         slots = list(zip(trace.graph.slots, plan.trained, strict=True))
         self._trained = [slot for slot, trained in slots if trained and isinstance(slot, int)]
         used = {slot for slot, _ in slots if isinstance(slot, int)} | set(trace.written)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from covey._member import Member
+from covey._snapshot import Snapshot
 
 
 class Use(NamedTuple):
@@ -59,11 +60,8 @@ def check_ownership(members: Sequence[Member]) -> None:
             )
         optimized = {id(p): p for p in member.optimized()}
         strangers = optimized.keys() - own.keys()
-        for helper in (member.loss, member.forward) if strangers else ():
-            if isinstance(helper, nn.Module):
-                strangers -= set(map(id, helper.parameters()))
-        if strangers:
-            raise ValueError(f"member {member.index}: {_whose(strangers, members)}")
+        if strangers and (problem := _foreign(strangers, member, members)):
+            raise ValueError(f"member {member.index}: {problem}")
         uses += [
             Use(p, member, key in optimized and p.requires_grad)
             for key, p in {**own, **optimized}.items()
@@ -79,10 +77,13 @@ def check_ownership(members: Sequence[Member]) -> None:
             )
 
 
-def _whose(strangers: set[int], members: Sequence[Member]) -> str:
+def _foreign(strangers: set[int], member: Member, members: Sequence[Member]) -> str | None:
+    """Parameters outside the model are the member's own if its loss or forward can reach them."""
     for other in members:
         if strangers & set(map(id, other.model.parameters())):
             return f"its optimizer belongs to another model, that of member {other.index}"
+    if strangers <= set(map(id, Snapshot(member.model, member.loss, member.forward).tensors)):
+        return None
     return (
         "its optimizer belongs to another model: it holds parameters that are in neither this "
         "member's model nor its loss"

@@ -8,13 +8,13 @@ import argparse
 import array
 import collections
 import contextlib
-import dis
 import functools
 import random
 import sys
+import threading
 import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,55 +22,59 @@ import torch
 from torch import Tensor, nn
 
 from covey import _undo as undo
+from covey._code import inherited_names, is_library, names_in, own_classes
 
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
 )
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
 _CLOCKS = frozenset({"time", "datetime"})
+_LOOKUPS = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller"})
+_RESEEDING = frozenset({"manual_seed", "set_rng_state", "fork_rng"})
+# Objects of these libraries, iterators apart, hold nothing that a forward pass would compute with.
+_INERT = frozenset(
+    """_abc _io _thread abc builtins contextlib dataclasses datetime decimal enum
+    fractions inspect io logging numpy operator pathlib re torch types typing uuid""".split()  # noqa: SIM905
+)
+_VIEWS = (types.MappingProxyType, memoryview, threading.local, MappingView)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _MAX_OBJECTS = 200_000
-
-
-def _is_library(module_name: Any) -> bool:
-    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
-    """The globals, the attributes and the imports that a function and its inner ones name."""
-    instructions = list(dis.get_instructions(code))
-    found = [
-        {i.argval for i in instructions if i.opname.endswith("_GLOBAL")},
-        set(code.co_names),
-        {i.argval for i in instructions if i.opname == "IMPORT_NAME"},
-    ]
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            for names, inner in zip(found, _names_in(constant), strict=True):
-                names.update(inner)
-    named_globals, attributes, imports = (tuple(sorted(names)) for names in found)
-    return named_globals, attributes, imports
 
 
 class Snapshot:
     def __init__(self, *roots: Any, undoable: bool = False) -> None:
         self.tensors: list[Tensor] = []
         self.hazard: str | None = None  # something that no trace can stand for
-        self.reaches_optimizer = False
+        self.is_restorable = True
+        self.is_incomplete = self.rebinds = False
+        self.optimizers: list[Any] = []  # and schedulers
+        # Methods and helpers are followed only once some code that can run names them.
+        self._named: set[str] | None = {"forward"}  # None once anything may be looked up
+        self._unnamed: list[tuple[str, Any]] = []
         self._tokens: list[Any] = []
         self._seen: dict[int, int] = {}
-        self._alive: list[Any] = []  # so that no id is used twice
+        self.objects: list[Any] = []  # so that no id is used twice
         # Each puts something back, and returns its name if it had changed.
         self._undos: list[Callable[[], str | None]] | None = [] if undoable else None
         self._roots = roots
         try:
             for root in roots:
                 self._add(root)
+            self._follow_names()
         except RecursionError:
+            self.is_incomplete = True
             self._refuse("it reaches too much Python state to watch")
+        if self.optimizers and self._named is not None and "step" in self._named:
+            self.is_restorable = False
+            self._refuse("it may step an optimizer or scheduler of its own")
         self.key = tuple(self._tokens)
+
+    def _follow_names(self) -> None:
+        while ready := [e for e in self._unnamed if self._named is None or e[0] in self._named]:
+            self._unnamed = [e for e in self._unnamed if self._named and e[0] not in self._named]
+            for name, value in ready:
+                self._tokens.append(name)
+                self._add(value)
 
     def restore(self) -> str | None:
         """Undoes changes since an undoable snapshot was taken, and names one if there were any."""
@@ -98,12 +102,13 @@ class Snapshot:
             if number is not None:
                 self._tokens.append((number,))
                 return
-            self._seen[id(value)] = len(self._alive)
-            self._alive.append(value)
-        if len(self._alive) > _MAX_OBJECTS:
+            self._seen[id(value)] = len(self.objects)
+            self.objects.append(value)
+        if len(self.objects) > _MAX_OBJECTS:
             raise RecursionError
         self._tokens.append(kind)
-        _walker_for(kind)(self, value)
+        method, arguments = _walker_for(kind)
+        getattr(self, method)(value, *arguments)
 
     def _add_entries(self, entries: Any, names: Any = None) -> None:
         """A dict, or those of its entries that are named."""
@@ -141,7 +146,8 @@ class Snapshot:
             self._add_opaque(module)
             self._add(list(module.state_dict(keep_vars=True).values()))
             return
-        self._add_class(type(module))
+        kind: type = type(module)
+        self._add_class(kind)
         # As _add_entries would, but this is where most of a call's set-up goes.
         tokens = self._tokens
         for mapping in (entries, module._parameters, module._buffers, module._modules):
@@ -152,65 +158,80 @@ class Snapshot:
                     tokens.append(name)
                     if type(value) in _ATOMS:
                         tokens.append(value)
+                    elif mapping is entries and not inherited_names(kind):
+                        self._unnamed.append((name, value))
                     else:
                         self._add(value)
         tokens.append(...)
 
     def _add_class(self, kind: type) -> None:
-        for base in _own_classes(kind):
+        for base in own_classes(kind):
             self._add(base)
 
     def _add_type(self, kind: type) -> None:
         self._tokens.append(kind)
-        if getattr(kind, "__module__", None) in _CLOCKS:
-            self._refuse("it reads the clock")
-        if _is_library(kind.__module__):
+        if is_library(kind.__module__):
             return
         self._add_class(kind)
         entries = vars(kind)
         if self._undos is not None:
             self._on_restore(undo.class_attributes, kind, dict(entries))
         for name, value in entries.items():
-            is_dunder = name.startswith("__") and name.endswith("__")
-            if not is_dunder or (isinstance(value, types.FunctionType) and name != "__init__"):
+            if name.startswith("__") and name.endswith("__"):
+                if isinstance(value, types.FunctionType) and name != "__init__":
+                    self._add(value)
+            elif type(value) in _ATOMS or name in inherited_names(kind):
                 self._tokens.append(name)
                 self._add(value)
+            else:
+                self._unnamed.append((name, value))
 
     def _add_function(self, function: types.FunctionType) -> None:
         self._tokens.append(id(function.__code__))
-        self._alive.append(function.__code__)
-        named_globals, attributes, imports = _names_in(function.__code__)
-        reached = []
+        self.objects.append(function.__code__)
+        enclosed = []
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             with contextlib.suppress(ValueError):  # the variable is not yet bound
-                reached.append(cell.cell_contents)
-                self._on_restore(undo.cell, name, cell, reached[-1])
-                self._add(reached[-1])
-        if _is_library(function.__globals__.get("__name__")):
-            return
-        self._add(function.__defaults__)
-        self._add(function.__kwdefaults__)
-        self._add_entries(vars(function))
-        self._add_entries(function.__globals__, named_globals)
-        if {"id", "hash"} & set(named_globals):
+                enclosed.append(cell.cell_contents)
+                self._on_restore(undo.cell, name, cell, enclosed[-1])
+                self._add(enclosed[-1])
+        if not is_library(function.__globals__.get("__name__")):
+            self._add(function.__defaults__)
+            self._add(function.__kwdefaults__)
+            self._add_entries(vars(function))
+            self._add_code(function.__code__, function.__globals__, enclosed)
+
+    def _add_code(self, code: types.CodeType, scope: dict[str, Any], enclosed: list[Any]) -> None:
+        names = names_in(code)
+        self.rebinds |= names.rebinds
+        if self._named is not None and _LOOKUPS.isdisjoint(names.attributes):
+            self._named.update(names.attributes)
+        else:
+            self._named = None
+        self._add_entries(scope, names.globals)
+        builtins = set(names.globals).difference(scope)
+        if builtins & {"id", "hash"}:
             self._tokens.append(id(self._roots[0]))
-        if {"globals", "eval", "exec"} & set(named_globals) - function.__globals__.keys():
-            self._refuse(f"{function.__qualname__} looks up names as it runs")
-        reached += [function.__globals__.get(name) for name in named_globals]
-        for value in reached + [sys.modules.get(name) for name in imports]:
-            self._add_named_attributes(value, attributes, set())
+        reached = [*enclosed, *map(scope.get, names.globals), *map(sys.modules.get, names.imports)]
+        for value in reached:
+            self._add_named_attributes(value, names.attributes, set())
+        for applies, hazard in (
+            (builtins & {"globals", "eval", "exec"}, "looks up names as it runs"),
+            (_RESEEDING.intersection(names.attributes), "seeds PyTorch's generator"),
+            (any(map(_is_clock, reached)), "reads the clock"),
+        ):
+            if applies:
+                self._refuse(f"{code.co_name} at {code.co_filename}:{code.co_firstlineno} {hazard}")
 
     def _add_named_attributes(self, module: Any, names: tuple[str, ...], done: set[int]) -> None:
         if not isinstance(module, types.ModuleType) or id(module) in done:
             return
         done.add(id(module))
-        if module.__name__ in _CLOCKS:
-            self._refuse("it reads the clock")
-        elif module.__name__ == "os" and {"environ", "getenv"} & set(names):
+        if module.__name__ == "os" and {"environ", "getenv"} & set(names):
             self._tokens.append(tuple(module.environ.items()))
-        elif not _is_library(module.__name__):
+        elif not is_library(module.__name__):
             self._add_entries(vars(module), names)
             for name in names:
                 self._add_named_attributes(vars(module).get(name), names, done)
@@ -218,17 +239,17 @@ class Snapshot:
     def _add_python_module(self, module: types.ModuleType) -> None:
         """Without the code that reads it, as when it is an attribute: its plain settings."""
         self._tokens.append(module.__name__)
-        if not _is_library(module.__name__):
+        if not is_library(module.__name__):
             entries = vars(module)
             self._add_entries(entries, [name for name in entries if type(entries[name]) in _ATOMS])
 
     def _add_builtin(self, function: Any) -> None:
         self._tokens.append(function.__qualname__)
-        if getattr(function, "__module__", None) in _CLOCKS:
-            self._refuse("it reads the clock")
+        if _is_clock(function):
+            self._refuse(f"it reads the clock, through {function.__qualname__}")
         self._add(function.__self__)
 
-    def _add_parts(self, value: Any, names: tuple[str, ...]) -> None:
+    def _add_parts(self, value: Any, *names: str) -> None:
         for name in names:
             self._add(getattr(value, name, None))
 
@@ -253,7 +274,7 @@ class Snapshot:
         self._add_class(type(value))
         if isinstance(getattr(value, "__dict__", None), dict):
             self._add_entries(vars(value))
-        for base in _own_classes(value.__class__):
+        for base in own_classes(value.__class__):
             for name, slot in vars(base).items():
                 if isinstance(slot, types.MemberDescriptorType):
                     held = getattr(value, name, None)
@@ -274,60 +295,64 @@ class Snapshot:
 
     def _add_optimizer(self, optimizer: Any) -> None:
         """Its settings only: its parameters and their state change with every step."""
-        self.reaches_optimizer = True
+        self.optimizers.append(optimizer)
         for entries in getattr(optimizer, "param_groups", None) or [vars(optimizer)]:
             for name, value in entries.items():
                 if name != "params" and not callable(value):
                     self._add(value)
 
-    def _add_iterator(self, iterator: Any) -> None:
-        self._refuse(f"it reaches an iterator ({type(iterator).__name__}), whose state is hidden")
+    def _add_hidden(self, value: Any) -> None:
+        self._add_opaque(value)
+        self.is_restorable = False
+        kind = "an iterator" if isinstance(value, Iterator) else "an object"
+        self._refuse(f"it reaches {kind} ({type(value).__name__}) whose state is hidden")
 
     def _add_opaque(self, value: Any) -> None:
         self._tokens.append(id(value))
 
 
-@functools.lru_cache(maxsize=1024)
-def _own_classes(kind: Any) -> tuple[type, ...]:
-    return tuple(base for base in kind.__mro__ if not _is_library(base.__module__))
+def _is_clock(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value.__name__ in _CLOCKS
+    return isinstance(value, type | types.BuiltinFunctionType) and value.__module__ in _CLOCKS
 
 
-def _parts(*names: str) -> Callable[[Snapshot, Any], None]:
-    return lambda snapshot, value: snapshot._add_parts(value, names)
-
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_WALKERS: tuple[tuple[Any, Callable[[Snapshot, Any], None]], ...] = (
-    (Tensor, Snapshot._add_tensor),
-    (nn.Module, Snapshot._add_module),
-    (type, Snapshot._add_type),
-    (types.FunctionType, Snapshot._add_function),
-    (types.BuiltinFunctionType, Snapshot._add_builtin),
-    (types.ModuleType, Snapshot._add_python_module),
-    (types.MethodType, _parts("__func__", "__self__")),
-    ((staticmethod, classmethod), _parts("__func__")),
-    (property, _parts("fget")),
-    (functools.partial, _parts("func", "args", "keywords")),
-    (random.SystemRandom, Snapshot._add_iterator),
-    (_GENERATORS, Snapshot._add_generator),
-    ((torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler), Snapshot._add_optimizer),
-    ((np.ndarray, np.generic, array.array, bytearray), Snapshot._add_array),
-    (dict, Snapshot._add_mapping),
-    ((tuple, list, set, frozenset, collections.deque), Snapshot._add_collection),
-    ((types.SimpleNamespace, argparse.Namespace, collections.UserDict), Snapshot._add_instance),
+# The method that describes each kind of object, with its further arguments. The first match wins.
+_WALKERS: tuple[tuple[Any, ...], ...] = (
+    (Tensor, "_add_tensor"),
+    (nn.Module, "_add_module"),
+    (type, "_add_type"),
+    (types.FunctionType, "_add_function"),
+    (types.BuiltinFunctionType, "_add_builtin"),
+    (types.ModuleType, "_add_python_module"),
+    (types.MethodType, "_add_parts", "__func__", "__self__"),
+    ((staticmethod, classmethod), "_add_parts", "__func__"),
+    (property, "_add_parts", "fget"),
+    (functools.partial, "_add_parts", "func", "args", "keywords"),
+    ((functools.cached_property, functools.partialmethod), "_add_parts", "func"),
+    (type(functools.cache(len)), "_add_parts", "__wrapped__"),
+    ((random.SystemRandom, *_VIEWS), "_add_hidden"),
+    (
+        (random.Random, np.random.Generator, np.random.RandomState, torch.Generator),
+        "_add_generator",
+    ),
+    ((torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler), "_add_optimizer"),
+    ((np.ndarray, np.generic, array.array, bytearray), "_add_array"),
+    (dict, "_add_mapping"),
+    ((tuple, list, set, frozenset, collections.deque), "_add_collection"),
+    ((types.SimpleNamespace, argparse.Namespace), "_add_instance"),
+    ((collections.UserDict, collections.UserList, collections.ChainMap), "_add_instance"),
 )
 
 
 @functools.lru_cache(maxsize=1024)
-def _walker_for(kind: type) -> Callable[[Snapshot, Any], None]:
-    for kinds, walker in _WALKERS:
+def _walker_for(kind: type) -> tuple[str, Sequence[str]]:
+    for kinds, method, *arguments in _WALKERS:
         if issubclass(kind, kinds):
-            return walker
-    if not _is_library(kind.__module__):
-        return Snapshot._add_instance
-    is_file = hasattr(kind, "write")
-    return (
-        Snapshot._add_iterator
-        if issubclass(kind, Iterator) and not is_file
-        else Snapshot._add_opaque
-    )
+            return method, arguments
+    if not is_library(kind.__module__):
+        return "_add_instance", ()
+    is_iterator = issubclass(kind, Iterator) and not hasattr(kind, "write")
+    is_descriptor = hasattr(kind, "__get__")  # such as a named tuple's fields
+    is_inert = is_descriptor or (kind.__module__.partition(".")[0] in _INERT and not is_iterator)
+    return "_add_opaque" if is_inert else "_add_hidden", ()

@@ -10,11 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from covey._data import Block, as_tensor, shuffled
-from covey._each import spread, spread_within
-from covey._member import Member, name_members
+from covey._each import spread, spread_numbers, spread_within
+from covey._member import Member, Purpose, name_members
+from covey._reach import Reach
+from covey._trace import snapshot_of
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -40,6 +49,7 @@ class Reader:
 
 class Source:
     rereads = True  # whether reading runs the user's code
+    interferes = False  # whether that code may change what the members' steps see
 
     def __init__(self, float_dtype: torch.dtype) -> None:
         self.readers: list[Reader] = []
@@ -77,7 +87,8 @@ class Table(Source):
 
     def _length(self) -> int:
         if not all(isinstance(column, Tensor) and column.dim() for column in self._columns):
-            raise self.error("the data must be tensors or arrays with a first axis of rows")
+            kinds = ", ".join(sorted({type(column).__name__ for column in self._columns}))
+            raise self.error(f"expected tensors or arrays with a first axis of rows, not {kinds}")
         lengths = [len(column) for column in self._columns]
         if len(set(lengths)) > 1:
             raise self.error(f"the data's tensors differ in length: {lengths} rows")
@@ -100,7 +111,7 @@ class Table(Source):
                 first=first,
                 rows=self._rows,
                 order=order,
-                is_table=True,
+                is_fixed=not self.rereads,
             )
             for size, steps, first in ((batch_size, full, 0), (left, 1, full * batch_size))
             if size and steps
@@ -135,6 +146,21 @@ class Batches(Source):
         length = self._length()
         return None if length is None else length * len(self.readers)
 
+    def inspect(self, members: Sequence[Member]) -> None:
+        """A generator may well set a rate or a loss's weight; then it is not read ahead."""
+        if type(self._data) is DataLoader:  # which itself reads ahead
+            return
+        if not isinstance(self._data, list | tuple):
+            snapshots = (snapshot_of(member, Purpose.TRAIN) for member in members)
+            self.interferes = Reach(self._data).may_change(snapshots)
+        elif self._data and self.readers[0].member.forward is None:
+            last = self._flatten(self._data[0])[0][-1:]
+            if _is_column(self._data[0]) or (last and not getattr(last[0], "ndim", 0)):
+                raise self.error(
+                    "a list is taken as batches, and this one holds tensors or single rows; pass "
+                    "a tuple of tensors or arrays such as (x, y), or a Dataset"
+                )
+
     def is_spent_after_one_epoch(self) -> bool:
         return isinstance(self._data, Iterator)
 
@@ -154,7 +180,7 @@ class Batches(Source):
         for batch in batches:
             singles.append(self._single(batch))
             size += sum(c.nbytes for c in singles[-1].columns if isinstance(c, Tensor))
-            if size > _AHEAD_BYTES or time.monotonic() > deadline:
+            if self.interferes or size > _AHEAD_BYTES or time.monotonic() > deadline:
                 break
         return [
             _joined(list(alike)) for _, alike in itertools.groupby(singles, lambda b: b.signature)
@@ -220,7 +246,7 @@ class Samples(Batches):
         if not samples:
             raise self.error("the data has no rows")
         table = Table(self._collated(samples), self._float_dtype)
-        table.readers = self.readers
+        table.readers, table.rereads = self.readers, True
         return table.epoch()
 
 
@@ -293,6 +319,7 @@ class Sources:
     def __init__(self, sources: list[Source]) -> None:
         self.sources = sources
         self.rereads = any(source.rereads for source in sources)
+        self.interferes = any(source.interferes for source in sources)
 
     @classmethod
     def of(
@@ -314,7 +341,7 @@ class Sources:
         for member, own, size, shuffled_too in zip(
             members,
             spread_within(data, count, "data"),
-            spread(batch_size, count, "batch_size"),
+            spread_numbers(batch_size, count, "batch_size"),
             spread(shuffle, count, "shuffle"),
             strict=True,
         ):
@@ -329,6 +356,9 @@ class Sources:
             size = None if lenient and type(source) is Batches else size
             reader = _reader(member, source, own, size, shuffled_too)
             source.readers.append(replace(reader, shuffle=False) if in_order else reader)
+        for source in opened.values():
+            if type(source) is Batches:
+                source.inspect(members)
         return cls(list(opened.values()))
 
     @classmethod

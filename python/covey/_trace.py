@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -17,7 +18,7 @@ from covey._interrupt import Interrupts
 from covey._member import Member, Purpose
 from covey._recorder import Recorder
 from covey._snapshot import Snapshot
-from covey._watch import Bound, FunctionWatcher, OpWatcher
+from covey._watch import Bound, FunctionWatcher, LossCall, OpWatcher
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,16 @@ class Output:
     dtype: torch.dtype = torch.float32
 
 
+@dataclass(frozen=True)
+class Averaging:
+    """How the losses of batches make that of the whole set. By default, weighted by their rows."""
+
+    summed: bool = False
+    by_label: bool = False  # weighted by their labels that count
+    class_weights: int | None = None  # the number of the member's tensor
+    ignored: int | None = None
+
+
 @dataclass(eq=False)
 class Trace:
     graph: Graph
@@ -37,6 +48,7 @@ class Trace:
     bounds: list[Bound]
     written: list[int]  # the member's tensors that the forward pass changes
     result_bytes: int
+    averaging: Averaging = field(default_factory=Averaging)
     loss: Value | None = None
     outputs: list[Output] = field(default_factory=list)
     structure: Any = None  # of the outputs
@@ -106,6 +118,25 @@ def _output(recorder: Recorder, leaf: Any, columns: list[Any], versions: list[in
     return Output(recorder.value_of(leaf), dtype=leaf.dtype)
 
 
+def _averaging(calls: list[LossCall], loss: Any, target: Any, tensors: list[Tensor]) -> Averaging:
+    """Known exactly where the loss is just what one of PyTorch's functions returned."""
+    for call in reversed(calls):
+        by_label = call.function in (F.cross_entropy, F.nll_loss) and (
+            isinstance(target, Tensor)
+            and not call.args[1].is_floating_point()
+            and torch.equal(call.args[1].flatten(), target.flatten().to(call.args[1].dtype))
+        )
+        ignored = call.kwargs["ignore_index"] if by_label else None
+        if call.result is loss:
+            weights = call.kwargs.get("weight")
+            number = next((n for n, tensor in enumerate(tensors) if tensor is weights), None)
+            by_label &= weights is None or number is not None
+            return Averaging(call.kwargs["reduction"] == "sum", by_label, number, ignored)
+        if by_label:
+            return Averaging(ignored=ignored)
+    return Averaging()
+
+
 def _watched(
     member: Member, purpose: Purpose, batch: Any, snapshot: Snapshot, bounds: list[Bound]
 ) -> Trace:
@@ -125,12 +156,13 @@ def _watched(
     versions = [getattr(column, "_version", 0) for column in columns]
 
     ops = OpWatcher(recorder, snapshot.tensors, columns, bounds)
+    functions = FunctionWatcher(ops)
     # Saving nothing spares memory, and hides autograd's own detach, which looks like the user's.
     nothing_saved = torch.autograd.graph.saved_tensors_hooks(lambda t: None, lambda t: t)
     try:
         with (
             contextlib.nullcontext() if recorder.refusal else nothing_saved,
-            FunctionWatcher(ops),
+            functions,
             ops,
         ):
             result = member.compute(purpose, batch)
@@ -144,6 +176,8 @@ def _watched(
     leaves, structure = pytree.tree_flatten(result)
     size = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
     trace = Trace(recorder.graph, None, recorder.counters, bounds, list(ops.backups), size)
+    if purpose is Purpose.EVALUATE:
+        trace.averaging = _averaging(functions.losses, result[0], result[2], snapshot.tensors)
     trace.refusal = snapshot.hazard or (trains and _custom_function(result)) or recorder.refusal
     try:
         if trace.refusal is None and trains:
@@ -176,6 +210,8 @@ def rehearse(member: Member, purpose: Purpose, batch: Any, bounds: list[Bound]) 
     changes: list[str] = []
     try:
         with leaving_no_mark(member, purpose, changes) as snapshot:
+            if not snapshot.is_restorable:  # a rehearsal would take what the first step needs
+                return Trace(Graph(), snapshot.hazard, {}, bounds, [], 0)
             trace = _watched(member, purpose, copy_batch(batch, member.device()), snapshot, bounds)
     except MemoryError:
         raise

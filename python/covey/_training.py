@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +17,10 @@ from covey._data import Block
 from covey._inference import Inference, Metrics, evaluate
 from covey._interrupt import Interrupts
 from covey._member import Member, Purpose, name_members
+from covey._messages import blaming, warn
 from covey._native import Native
 from covey._progress import Progress
-from covey._router import Engine, Router, warn
-from covey._sharing import check_ownership
+from covey._router import Engine, Routing
 from covey._sources import Sources
 
 
@@ -60,57 +61,60 @@ class _Tally:
         return [total / rows for total, rows in self._sums.values()]
 
 
-class _Training:
-    def __init__(self, engine: Engine, members: Sequence[Member], sources: Sources) -> None:
-        for member in members:
-            if member.optimizer is None or member.loss is None:
-                missing = "optimizers" if member.optimizer is None else "a loss"
-                raise ValueError(f"member {member.index}: without {missing} a fleet only infers")
-        self._engine, self._members, self._sources = engine, members, sources
-        self.route_anew()
-
-    def route_anew(self) -> None:
-        check_ownership(self._engine.members)
-        self._router = Router(self._engine, self._members, Purpose.TRAIN)
-        self._native = Native(self._router)
-        self._is_vetted = self._is_separate = False
-
-    def vet(self) -> None:
-        for stretch in Sources([s for s in self._sources.sources if not s.rereads]).epoch():
-            self._router.prepare(stretch)
-        self._is_vetted = True
-
-    def epoch(self, progress: Progress | None) -> list[float]:
-        tally = _Tally(self._members, progress)
-        for stretch in self._sources.epoch():
-            self._router.prepare(stretch, is_new_data=self._sources.rereads or not self._is_vetted)
-            if not self._is_separate:
-                optimizers.separate_state(self._engine.members)
-                self._is_separate = True
-            for work in stretch:
-                fast, slow = self._router.divide(work)
-                self._native.train(fast, tally.watch)
-                loop.train(slow, self._engine.threads.limit, tally.watch)
-        return tally.losses()
+def _routing(engine: Engine, members: Sequence[Member]) -> Routing:
+    for member in members:
+        if member.optimizer is None or member.loss is None:
+            missing = "optimizers" if member.optimizer is None else "a loss"
+            raise ValueError(f"member {member.index}: without {missing} a fleet only infers")
+    return Routing(engine, members, Purpose.TRAIN)
 
 
-def _report_divergence(members: Sequence[Member], losses: Sequence[float], when: str) -> None:
+def _epoch(routing: Routing, sources: Sources, tally: _Tally) -> list[float]:
+    for router, work in routing.rounds(sources):
+        fast, slow = router.divide(work)
+        # The loop first, since only its members can still fail for a reason of their own.
+        loop.train(slow, router.engine.threads.limit, tally.watch)
+        Native(router).train(fast, tally.watch)
+    return tally.losses()
+
+
+def _report_divergence(
+    members: Sequence[Member], losses: Sequence[float], what: str, when: str = ""
+) -> None:
     diverged = []
     for member, loss in zip(members, losses, strict=True):
         if not math.isfinite(loss) and not member.divergence_reported:
             diverged.append(member)
         member.divergence_reported = not math.isfinite(loss)
     if diverged:
-        warn(f"{name_members(diverged)} diverged: the loss is NaN or infinite{when}")
+        warn(f"{name_members(diverged)} diverged: {what} is NaN or infinite{when}")
 
 
-def _end_epoch(members: Sequence[Member], watched: Sequence[float]) -> None:
+def _plateau_metric(member: Member) -> str | None:
+    if not isinstance(member.scheduler, ReduceLROnPlateau):
+        return None
+    return "accuracy" if member.scheduler.mode == "max" else "loss"
+
+
+def _require_metrics(members: Sequence[Member], names: Container[str]) -> None:
+    for member in members:
+        if (name := _plateau_metric(member)) and name not in names:
+            raise ValueError(
+                f'member {member.index}: ReduceLROnPlateau(mode="max") watches the validation '
+                'accuracy, and there is none; pass validation=, or a metric named "accuracy"'
+            )
+
+
+def _end_epoch(members: Sequence[Member], scores: dict[str, Tensor]) -> None:
+    _require_metrics(members, scores)
     with Interrupts():
-        for member, loss in zip(members, watched, strict=True):
+        for position, member in enumerate(members):
             member.epochs += 1
             if member.schedule == "epoch" and member.scheduler is not None:
-                metric = [loss] if isinstance(member.scheduler, ReduceLROnPlateau) else []
-                optimizers.step_scheduler(member.optimizer, member.scheduler, *metric)
+                name = _plateau_metric(member)
+                metric = [float(scores[name][position])] if name else []
+                with blaming(member):
+                    optimizers.step_scheduler(member.optimizer, member.scheduler, *metric)
 
 
 def _config(member: Member) -> dict[str, Any]:
@@ -143,28 +147,33 @@ def fit(
     # The user's code may anneal something between epochs, and then the traces are stale.
     runs_user_code = (
         sources.rereads
-        or (validation is not None and (validation.sources.rereads or bool(metrics)))
+        or (validation is not None and (validation.runs_user_code or bool(metrics)))
         or any(member.scheduler is not None for member in members)
     )
     with _with_gradients():
-        training = _Training(engine, members, sources)
+        routing = _routing(engine, members)
         configs = [_config(member) for member in members]
-        training.vet()
-        if validation is not None:
+        routing.vet(sources)
+        if validation is None:
+            _require_metrics(members, ["loss"])
+        else:
             validation.vet()
         with Progress.open(show_progress, epochs, steps) as progress:
             for epoch in range(epochs):
-                if epoch > 0 and runs_user_code:
-                    training.route_anew()
                 if progress is not None:
                     progress.begin_epoch(epoch)
-                losses.append(training.epoch(progress))
-                _report_divergence(members, losses[-1], f" in epoch {epoch + 1}")
+                if runs_user_code and (epoch > 0 or validation is not None):
+                    routing.expire()
+                losses.append(_epoch(routing, sources, _Tally(members, progress)))
+                _report_divergence(members, losses[-1], "the loss", f" in epoch {epoch + 1}")
                 if validation is not None:
                     if runs_user_code:
-                        validation.forget_routes()
+                        validation.routing.expire()
                     scores.append(evaluate(validation, metrics))
-                _end_epoch(members, scores[-1]["loss"].tolist() if scores else losses[-1])
+                _end_epoch(members, scores[-1] if scores else {"loss": torch.tensor(losses[-1])})
+    if epochs:  # the last update may be the one that overflowed
+        sums = [sum(float(p.detach().sum()) for p in member.optimized()) for member in members]
+        _report_divergence(members, list(map(operator.add, sums, losses[-1])), "a weight")
     names = scores[0] if scores else ()
     return History(
         torch.tensor(losses).reshape(epochs, len(members)),
@@ -175,6 +184,6 @@ def fit(
 
 def step(engine: Engine, members: Sequence[Member], sources: Sources) -> Tensor:
     with _with_gradients():
-        losses = _Training(engine, members, sources).epoch(None)
-    _report_divergence(members, losses, "")
+        losses = _epoch(_routing(engine, members), sources, _Tally(members, None))
+    _report_divergence(members, losses, "the loss")
     return torch.tensor(losses)

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,8 @@ _ESCAPES = frozenset(
     data_ptr storage untyped_storage register_hook register_post_accumulate_grad_hook retain_grad
     backward grad _grad grad_fn requires_grad_ detach_ _version""".split()  # noqa: SIM905
 )
+# Each reads the tensors in a list without any op.
+_CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 # An op whose operands' sizes multiply to less than this cannot have a very large result.
@@ -80,6 +82,8 @@ class OpWatcher(TorchDispatchMode):
                 self._require(args[1], args[0].shape[min(1, args[0].dim() - 1)], args[4])
             elif name == "binary_cross_entropy":
                 self._require(args[1], None, None)
+            if name == "as_strided_" and _changes_nothing(*args):
+                return func(*args, **kwargs)
             result = func(*args, **kwargs)
             if name in ("_to_copy", "clone"):
                 self._follow_copy(args[0], result)
@@ -116,6 +120,15 @@ class OpWatcher(TorchDispatchMode):
         elements = (positions % leaf[0].numel()).unique()
         if len(positions) == len(elements) * len(leaf):  # the same in every row
             self._bounds.append(Bound(column, tuple(elements.tolist()), classes, ignored))
+
+
+def _changes_nothing(tensor: Tensor, shape: Any, strides: Any, offset: Any = None) -> bool:
+    """Global pooling gives its axes of size 1 other strides, to call the result channels-last."""
+    return (
+        tensor.shape == tuple(shape)
+        and offset is None
+        and all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True))
+    )
 
 
 def _with_defaults(func: Any, args: Sequence[Any]) -> list[Any]:
@@ -160,12 +173,27 @@ def _check_memory(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Non
         )
 
 
+def _holds_tensors(arguments: Sequence[Any]) -> bool:
+    nested = [argument for argument in arguments if not isinstance(argument, Tensor)]
+    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(nested))
+
+
+class LossCall(NamedTuple):
+    """A call of one of torch.nn.functional's losses, which pass on all their options by name."""
+
+    result: Any
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
 class FunctionWatcher(TorchFunctionMode):
     """Sees the calls that emit no op, and keeps cross-entropy in one piece."""
 
     def __init__(self, ops: OpWatcher) -> None:
         super().__init__()
         self._ops = ops
+        self.losses: list[LossCall] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -177,9 +205,17 @@ class FunctionWatcher(TorchFunctionMode):
         if name in _ESCAPES or shown in _ESCAPES:
             what = "a branch on a tensor" if name == "__bool__" else f"Tensor.{shown}"
             self._ops.recorder.refuse(f"{what}{location()} cannot be traced")
-        if func is not F.cross_entropy:
-            return func(*args, **kwargs)
+        if name in _CONSTRUCTORS and _holds_tensors([*args, *kwargs.values()]):
+            self._ops.recorder.refuse(f"{name} of a list of tensors{location()} cannot be traced")
+        result = (
+            self._cross_entropy(args, kwargs) if func is F.cross_entropy else func(*args, **kwargs)
+        )
+        if "reduction" in kwargs:
+            self.losses.append(LossCall(result, func, args, kwargs))
+        return result
 
+    def _cross_entropy(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        func = F.cross_entropy
         bound = _CROSS_ENTROPY.bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments

@@ -96,7 +96,8 @@ static void run_convolution(const void *arguments, const call *c, int first, int
     int64_t pixels = v->to.height * v->to.width;
     int64_t start = part_start(pixels, v->parts, first);
     int64_t row = start / v->to.width, column = start % v->to.width;
-    for (int64_t left = part_start(pixels, v->parts, end) - start; left > 0; left--) {
+    for (int64_t left = part_start(pixels, v->parts, end) - start; left > 0 && !is_cancelled(c);
+         left--) {
         run_pixel(v, c, row, column);
         if (++column == v->to.width) {
             column = 0;

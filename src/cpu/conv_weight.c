@@ -149,7 +149,7 @@ static void run_part(const weight_gradient *v, const call *c, int64_t band, int6
 
     int64_t end_row = part_start(v->dy.height, v->bands, band + 1);
     for (b.row = part_start(v->dy.height, v->bands, band); b.row < end_row; b.row++)
-        for (b.first = 0; b.first < v->dy.width; b.first = b.end) {
+        for (b.first = 0; b.first < v->dy.width && !is_cancelled(c); b.first = b.end) {
             b.end = min64(v->dy.width, b.first + v->block_pixels);
             for (int64_t strip = first_strip; strip < end_strip; strip++) {
                 select_strip(&b, v, strip);

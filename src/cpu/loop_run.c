@@ -158,7 +158,7 @@ static void run_part(const loop *p, const call *c, int part)
         w.rows = rows;
         w.columns = columns;
         run_tile(&w);
-        if (--left == 0)
+        if (--left == 0 || is_cancelled(c))
             break;
         advance(&w, index);
     }

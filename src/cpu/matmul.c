@@ -53,7 +53,7 @@ static void run_block(const matmul *m, const call *c, corner start)
     _Alignas(64) float panel[MAX_DEPTH * MAX_PANEL_WIDTH];
     int64_t end = min64(m->columns, start.column + m->block_columns);
     int64_t width = m->packs ? m->kernels->panel_width : m->block_columns;
-    for (int64_t k = 0; k < m->depth; k += m->block_depth)
+    for (int64_t k = 0; k < m->depth && !is_cancelled(c); k += m->block_depth)
         for (corner at = start; at.column < end; at.column += width) {
             segment whole = {.depth = min64(m->block_depth, m->depth - k)};
             product p = {.rows = min64(m->block_rows, m->rows - at.row),

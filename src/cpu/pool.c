@@ -47,7 +47,7 @@ static void run_pooling(const void *arguments, const call *c, int first, int end
         for (int64_t at = start; at < p->x.height * p->x.row; at += p->x.pixel)
             memset(address(c, p->x.place) + at, 0, sizeof(float) * (size_t)length);
 
-    for (int64_t row = 0; row < p->y.height; row++) {
+    for (int64_t row = 0; row < p->y.height && !is_cancelled(c); row++) {
         span rows = pool_span(pool, 0, p->x.height, row);
         for (int64_t column = 0; column < p->y.width; column++) {
             span columns = pool_span(pool, 1, p->x.width, column);

@@ -9,9 +9,6 @@ enum {
     NAP_NANOSECONDS = 100000,
 };
 
-/* Over this much work, a pass looks for cancellation between its parts. */
-#define LONG_PASS 1e8
-
 /* Gaps between passes last microseconds, less than waking a thread would. */
 static void back_off(int *spins)
 {
@@ -46,28 +43,20 @@ static bool run_some(team *t, offer *o, bool from_front)
     return true;
 }
 
-bool team_run(team *t, offer *own, const pass *p, const call *c, bool cancellable)
+void team_run(team *t, offer *own, const pass *p, const call *c)
 {
-    if (cancellable && atomic_load_explicit(&t->cancelled, memory_order_relaxed))
-        return false;
-    if (p->parts == 1 ||
-        (p->work < LONG_PASS && !atomic_load_explicit(&t->helpers, memory_order_relaxed))) {
+    if (p->parts == 1 || !atomic_load_explicit(&t->helpers, memory_order_relaxed)) {
         p->run(p->arguments, c, 0, p->parts);
-        return true;
+        return;
     }
     own->pass = p;
     own->call = c;
     atomic_store(&own->finished, 0);
     atomic_store(&own->range, (uint32_t)p->parts);
-    int withdrawn = 0;
     while (run_some(t, own, true))
-        if (cancellable && atomic_load(&t->cancelled)) {
-            uint32_t range = atomic_exchange(&own->range, 0);
-            withdrawn = (int)((range & 0xffff) - (range >> 16));
-        }
-    for (int spins = 0; atomic_load(&own->finished) + withdrawn < p->parts;)
+        ;
+    for (int spins = 0; atomic_load(&own->finished) < p->parts;)
         back_off(&spins);
-    return withdrawn == 0;
 }
 
 void team_help(team *t, const atomic_int *unfinished)

@@ -18,11 +18,10 @@ typedef struct team {
     offer *offers; /* one per thread */
     int size;
     atomic_int helpers;
-    atomic_bool cancelled;
 } team;
 
-/* Runs all of a pass, and returns true; or, if `cancellable`, may give up and return false. */
-bool team_run(team *t, offer *own, const pass *p, const call *c, bool cancellable);
+/* Runs all of a pass, with whatever help there is. */
+void team_run(team *t, offer *own, const pass *p, const call *c);
 
 /* Helps the other threads until `unfinished` is 0. */
 void team_help(team *t, const atomic_int *unfinished);

@@ -42,11 +42,22 @@ covey_status check_feed(const covey_plan *plan, const covey_feed *feed, int64_t 
     covey_status status = COVEY_OK;
     for (int i = 0; i < inputs && status == COVEY_OK; i++)
         status = check_column(feed, i, &plan->inputs[i].n->shape, steps);
-    for (int64_t i = 0; status == COVEY_OK && inputs && feed->rows && i < feed->row_count; i++)
-        if (feed->rows[i] < 0 || feed->rows[i] >= feed->columns[0].shape.dims[0])
-            return FAIL(COVEY_INVALID, "the feed names row %" PRId64 " of %" PRId64, feed->rows[i],
-                        feed->columns[0].shape.dims[0]);
     return status;
+}
+
+covey_status check_rows(const covey_feed *feed, const covey_feed *checked)
+{
+    if (!feed->rows || !feed->column_count)
+        return COVEY_OK;
+    int64_t length = feed->columns[0].shape.dims[0];
+    if (checked && checked->rows == feed->rows && checked->row_count == feed->row_count &&
+        checked->column_count && checked->columns[0].shape.dims[0] == length)
+        return COVEY_OK;
+    for (int64_t i = 0; i < feed->row_count; i++)
+        if (feed->rows[i] < 0 || feed->rows[i] >= length)
+            return FAIL(COVEY_INVALID, "the feed names row %" PRId64 " of %" PRId64, feed->rows[i],
+                        length);
+    return COVEY_OK;
 }
 
 /* A row's elements, as lines that are evenly spaced both in the column and in the batch. */

@@ -36,7 +36,9 @@ covey_status fleet_create(covey_fleet **fleet, int threads)
     f->workers = workers;
     f->team.offers = memset(offers, 0, (size_t)threads * sizeof *offers);
     for (int i = 0; i < threads; i++)
-        workers[i] = (worker){.fleet = f, .bench = {.team = &f->team, .offer = &offers[i]}};
+        workers[i] =
+            (worker){.fleet = f,
+                     .bench = {.team = &f->team, .offer = &offers[i], .cancelled = &f->cancelled}};
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
@@ -94,10 +96,10 @@ covey_status covey_fleet_start(covey_fleet *fleet, covey_task *tasks, int count)
 {
     if (fleet->running)
         return FAIL(COVEY_INVALID, "the fleet is already running");
+    atomic_store(&fleet->cancelled, false);
     covey_status status = prepare_run(fleet, tasks, count);
     if (status != COVEY_OK)
         return status;
-    atomic_store(&fleet->team.cancelled, false);
     atomic_store(&fleet->team.helpers, 0);
     int equipped = atomic_load(&fleet->busy_threads);
     int error = start_threads(fleet, fleet->divisible ? fleet->thread_limit : equipped);
@@ -162,5 +164,5 @@ covey_status covey_fleet_wait(covey_fleet *fleet, double seconds)
 
 void covey_fleet_cancel(covey_fleet *fleet)
 {
-    atomic_store(&fleet->team.cancelled, true);
+    atomic_store(&fleet->cancelled, true);
 }

@@ -41,6 +41,7 @@ struct covey_fleet {
     buffer member_memory;
 
     bool running, divisible;
+    atomic_bool cancelled;
     covey_task *tasks;
     member *members;
     int member_count, started_threads;

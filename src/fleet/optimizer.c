@@ -10,6 +10,24 @@ static bool uses_momentum(const covey_optimizer *o)
     return o->algorithm == COVEY_ADAM || o->momentum != 0;
 }
 
+/* PyTorch's schedulers may round a rate to just below zero, so that is allowed. */
+static const char *bad_setting(const covey_optimizer *o)
+{
+    if ((unsigned)o->algorithm > COVEY_RMSPROP)
+        return "an unknown algorithm";
+    if (isnan(o->lr + o->weight_decay + o->eps + o->momentum + o->decay + o->dampening))
+        return "a setting that is NaN";
+    if (o->algorithm == COVEY_SGD)
+        return NULL;
+    if (o->eps == 0 && o->decay == 0)
+        return "neither eps nor decay, which have no defaults";
+    bool adam = o->algorithm == COVEY_ADAM;
+    if (o->decay < 0 || o->decay > 1 || o->momentum < 0 ||
+        (adam && (o->decay == 1 || o->momentum >= 1)))
+        return "a momentum or decay out of range";
+    return NULL;
+}
+
 static const char *missing_memory(const covey_optimizer *o, const covey_state *s)
 {
     if (uses_momentum(o) && !s->momentum)
@@ -37,8 +55,8 @@ covey_status check_optimizers(const covey_task *task)
                         s->group);
         for (int64_t row = 0; row < rows; row++) {
             const covey_optimizer *o = &task->optimizers[row * task->group_count + s->group];
-            if ((unsigned)o->algorithm > COVEY_RMSPROP)
-                return FAIL(COVEY_INVALID, "group %d has an unknown algorithm", s->group);
+            if (bad_setting(o))
+                return FAIL(COVEY_INVALID, "group %d has %s", s->group, bad_setting(o));
             if (missing_memory(o, s))
                 return FAIL(COVEY_INVALID, "state %d needs `%s` for its optimizer", i,
                             missing_memory(o, s));
@@ -122,6 +140,6 @@ void update_member(const covey_task *task, int64_t step, const call *c, team *t,
         double work = (double)planned->size * UPDATE_WORK;
         parameter_update p = {plan->kernels, planned, state, &u,
                               parts_for(work, ceil_div(planned->size, SLICE_UNIT))};
-        team_run(t, own, &(pass){run_update, &p, p.parts, work}, c, false);
+        team_run(t, own, &(pass){run_update, &p, p.parts, work}, c);
     }
 }

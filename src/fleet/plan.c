@@ -40,9 +40,13 @@ static bool list_results(result_list *list, schedule *s, const covey_plan_option
     *list->loss = options->loss;
     for (int i = 0; i < options->output_count; i++)
         list->outputs[i] = options->outputs[i];
-    for (covey_value id = 1; id < graph->count && !options->checks_only; id++)
-        if (node_of(graph, id)->op->kind == KIND_STATE)
-            list->assigned[node_of(graph, id)->attr.index] = node_of(graph, id)->assigned;
+    for (covey_value id = 1; id < graph->count; id++) {
+        node *n = node_of(graph, id);
+        if (n->assigned && !options->checks_only)
+            list->assigned[n->attr.index] = n->assigned;
+        /* The nodes that the passes add must read the value that their forward node read. */
+        n->assigned = COVEY_NONE;
+    }
     if (options->loss)
         differentiate(list->gradients, graph, options->loss);
     return graph->status == COVEY_OK;
@@ -96,7 +100,7 @@ static void record(covey_plan *plan, const schedule *s, const result_list *list)
 static covey_plan *compile(covey_graph *graph, const cpu_kernels *kernels,
                            const covey_plan_options *options)
 {
-    schedule s = {.graph = graph, .plain = kernels->reference};
+    schedule s = {.graph = graph, .plain = kernels->reference, .checks_only = options->checks_only};
     lowering l = {.s = &s, .kernels = kernels};
     result_list list;
     check_options(graph, options);

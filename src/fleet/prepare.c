@@ -1,4 +1,5 @@
 /* Decides, before a run starts, how its members will share threads, batches and memory. */
+#include "fleet/batch.h"
 #include "fleet/fleet.h"
 
 #include <stdio.h>
@@ -12,6 +13,8 @@ enum {
     HUGE_PAGE = 2 << 20,
     SURELY_FITS = 64 << 20, /* bytes; asking the kernel costs more than a small run */
 };
+
+#define TURN_WORK 4e9 /* a fraction of a second, so that progress is reported often */
 
 typedef struct needs {
     int64_t arena, frame, staged; /* bytes */
@@ -64,6 +67,7 @@ static void size_turns(covey_fleet *fleet, int threads)
         bool shares = end - first > threads;
         int64_t turn =
             min64(MAX_TURN, steps / ceil_div((int64_t)TURNS_PER_THREAD * threads, count));
+        turn = min64(turn, (int64_t)(TURN_WORK / (1 + members[first].task->plan->work)));
         if (shares)
             turn = min64(turn, TURN_FLOATS / max64(1, members[first].task->plan->batch_size));
         for (int i = first; i < end; i++) {
@@ -128,6 +132,8 @@ static covey_status check_tasks(covey_task *tasks, int count)
     }
     for (int i = 0; i < count; i++) {
         tasks[i].status = check_task(&tasks[i]);
+        if (tasks[i].status == COVEY_OK)
+            tasks[i].status = check_rows(tasks[i].feed, i ? tasks[i - 1].feed : NULL);
         if (tasks[i].status != COVEY_OK) {
             char reason[MESSAGE_SIZE];
             snprintf(reason, sizeof reason, "%s", covey_last_error());

@@ -63,10 +63,11 @@ covey_status take_step(double *loss_sum, bench *b, const covey_task *task, int64
     for (int i = 0; i < plan->graph->input_count; i++)
         b->frame[plan->inputs[i].n->id] = staged + plan->inputs[i].offset;
     uint64_t key = hash64(hash64(task->seed, task->stream), task->first_step + (uint64_t)step);
-    const call c = {plan->graph, b->frame, key, b->fault};
+    const call c = {plan->graph, b->frame, key, b->cancelled, b->fault};
     b->fault[0] = '\0';
     for (int i = 0; i < plan->pass_count; i++) {
-        if (!team_run(b->team, b->offer, &plan->passes[i], &c, true))
+        team_run(b->team, b->offer, &plan->passes[i], &c);
+        if (is_cancelled(&c))
             return COVEY_CANCELLED;
         if (b->fault[0])
             return COVEY_INVALID;

@@ -7,6 +7,7 @@
 typedef struct bench {
     team *team;
     offer *offer;
+    const atomic_bool *cancelled;
     float *arena;
     float **frame;
     char fault[MESSAGE_SIZE];

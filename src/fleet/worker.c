@@ -68,7 +68,7 @@ static void take_turns(worker *w)
     covey_fleet *fleet = w->fleet;
     held_batches held = {.first = -1};
     pthread_mutex_lock(&fleet->lock);
-    while (fleet->head && !atomic_load(&fleet->team.cancelled)) {
+    while (fleet->head && !atomic_load(&fleet->cancelled)) {
         member *m = fleet->head;
         fleet->head = m->next;
         pthread_mutex_unlock(&fleet->lock);

@@ -5,6 +5,8 @@
 #include "base/region.h"
 #include "graph/shape.h"
 
+#include <stdatomic.h>
+
 typedef struct node node;
 
 /* Where a value lies: element i is at frame[storage] + offset + dot(i, strides). */
@@ -19,7 +21,8 @@ typedef struct call {
     const covey_graph *graph;
     float *const *frame; /* the address of each storage node */
     uint64_t random_key;
-    char *fault; /* MESSAGE_SIZE bytes. A check writes here to abandon the step */
+    const atomic_bool *cancelled; /* once set, a kernel may stop short: its step is abandoned */
+    char *fault;                  /* MESSAGE_SIZE bytes. A check writes here to abandon the step */
 } call;
 
 typedef enum op_kind {
@@ -66,9 +69,12 @@ typedef struct slicing {
 } slicing;
 
 typedef struct bounds {
+    const char *name;
     float high; /* the lowest allowed is 0 */
     bool labels, ignores;
     float ignored;
+    bool of_model;      /* not of the data. A diverged member's NaN is let through */
+    covey_value result; /* the check is made only if this is computed */
 } bounds;
 
 typedef union attributes {
@@ -141,6 +147,11 @@ static inline node *input_of(const covey_graph *graph, const node *n, int i)
 static inline float *address(const call *c, const placement *place)
 {
     return c->frame[place->storage] + place->offset;
+}
+
+static inline bool is_cancelled(const call *c)
+{
+    return atomic_load_explicit(c->cancelled, memory_order_relaxed);
 }
 
 /* For reference kernels. */

@@ -106,10 +106,8 @@ static covey_value copy_in(schedule *s, demand *demands, covey_value x, const ax
     if (*copy && is_dense_in(node_of(graph, *copy), order))
         return *copy;
     *copy = UNARY(FUNCTION_COPY, x);
-    if (*copy) {
-        node_of(graph, *copy)->inputs[0] = x; /* not what a buffer is later assigned */
+    if (*copy)
         place_densely(s, node_of(graph, *copy), order);
-    }
     return *copy;
 }
 
@@ -137,17 +135,12 @@ static void pass_wish(demand *to, const schedule *s, const node *n, const demand
     to->has_wish = true;
 }
 
-/* Returns a bound on the number of nodes that will be placed, copies included. */
-static size_t gather_demands(demand *demands, schedule *s)
+/* Returns a bound on the number of nodes that it adds to the order, copies included. */
+static size_t spread_demands(demand *demands, schedule *s)
 {
-    size_t bound = (size_t)s->result_count;
-    for (int i = 0; i < s->result_count; i++) {
-        s->results[i] = past_aliases(s->graph, s->results[i]);
-        demands[s->results[i]] = (demand){.needed = true, .has_wish = true, .wish = row_major};
-    }
+    size_t bound = 0;
     for (covey_value id = s->graph->count - 1; id > 0; id--) {
         node *n = node_of(s->graph, id);
-        demands[id].needed |= n->op == &op_check;
         if (!demands[id].needed)
             continue;
         bound += 1 + (size_t)n->input_count;
@@ -158,6 +151,23 @@ static size_t gather_demands(demand *demands, schedule *s)
         }
     }
     return bound;
+}
+
+static size_t gather_demands(demand *demands, schedule *s)
+{
+    for (int i = 0; i < s->result_count; i++) {
+        s->results[i] = past_aliases(s->graph, s->results[i]);
+        demands[s->results[i]] = (demand){.needed = true, .has_wish = true, .wish = row_major};
+    }
+    /* Once to learn which checks guard something that is computed, and again with those. */
+    spread_demands(demands, s);
+    for (covey_value id = 1; id < s->graph->count; id++) {
+        const node *n = node_of(s->graph, id);
+        if (n->op == &op_check)
+            demands[id].needed =
+                s->checks_only ? !n->attr.bounds.of_model : demands[n->attr.bounds.result].needed;
+    }
+    return (size_t)s->result_count + spread_demands(demands, s);
 }
 
 /* Rough cycles, if vectors run along `axis` of the result and so of `operand`. */

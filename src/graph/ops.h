@@ -56,7 +56,7 @@ covey_value transposed(covey_graph *graph, covey_value x);
 /* Zeros of `shape`, with x at the slice. */
 covey_value scatter(covey_graph *graph, covey_value x, const covey_shape *shape, slicing slice);
 placement slice_placement(const placement *whole, slicing slice);
-/* Makes each step verify x before it changes anything. */
+/* Makes each step that computes `allowed.result` verify x before it changes anything. */
 void require_bounds(covey_graph *graph, covey_value x, bounds allowed);
 
 float reduction_identity(int function);

@@ -17,6 +17,7 @@ typedef struct group {
 typedef struct schedule {
     covey_graph *graph;
     bool plain; /* row-major and unfused, so that the reference kernels judge those passes too */
+    bool checks_only;
 
     /* What must be readable after the last kernel. Layout makes each one row-major, in the arena.
      * Entries may be COVEY_NONE. */

@@ -302,6 +302,17 @@ static void batch_norm(model *m)
     model_finish(m, normalise(m, weights(m, shape), random_int(0, 3) > 0));
 }
 
+static void statistic_read_before_it_moves(model *m)
+{
+    covey_graph *graph = m->graph;
+    covey_value x = weights(m, SHAPE(8, 3));
+    covey_norm options = {.training = true, .momentum = NUMBER(0.9)};
+    options.running_mean = model_state(m, SHAPE(3), false, 1, 2);
+    options.running_var = model_state(m, SHAPE(3), false, 1, 2);
+    covey_value before = MUL(x, options.running_mean);
+    model_finish(m, ADD(before, covey_batch_norm(graph, x, options)));
+}
+
 static void dropout(model *m)
 {
     covey_value x = weights(m, random_shape(random_int(1, 4)));
@@ -385,6 +396,7 @@ const test_case test_cases[] = {
     {"max_pool", max_pool, KINKED},
     {"max_pool_with_ties", max_pool_with_ties, TIED},
     {"batch_norm", batch_norm, SMOOTH},
+    {"statistic_read_before_it_moves", statistic_read_before_it_moves, SMOOTH},
     {"dropout", dropout, SMOOTH},
     {"many_parts", many_parts, LARGE},
     {"class_loss", class_loss, SMOOTH},

@@ -1,7 +1,10 @@
 /* Runs: repeatability, threads, cancellation, bad tasks, and failing system calls. */
 #include "harness.h"
 
+#include "cpu/loop.h"
+
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { STEPS = 4 };
@@ -61,6 +64,82 @@ static void results_depend_on_neither_threads_nor_neighbours(void **state)
             trainee_close(&fleet[m]);
     }
     trainee_close(&alone);
+}
+
+static void members_that_share_turns_of_batches_get_the_same_ones(void **state)
+{
+    (void)state;
+    model m;
+    model_open(&m);
+    covey_value x = model_input(&m, SHAPE(9, 5), -1, 1);
+    model_finish(&m, covey_linear(m.graph, x, model_state(&m, SHAPE(4, 5), true, -1, 1), 0));
+    m.feed.shuffle = true;
+    covey_plan *small = model_compile(&m, "");
+    trainee alone, fleet[16];
+    for (int i = 0; i < COUNT(fleet); i++)
+        trainee_open(&fleet[i], &m, small, MAX_STEPS - i % 5);
+    assert_int_equal(run_trainees(fleet, COUNT(fleet), 2), COVEY_OK);
+    for (int i = 0; i < COUNT(fleet); i++) {
+        trainee_open(&alone, &m, small, MAX_STEPS - i % 5);
+        assert_int_equal(run_trainees(&alone, 1, 1), COVEY_OK);
+        assert_true(trainees_equal(&fleet[i], &alone, &m));
+        trainee_close(&alone);
+        trainee_close(&fleet[i]);
+    }
+    covey_plan_destroy(small);
+    model_close(&m);
+}
+
+static void a_schedule_and_clipping_set_the_length_of_each_step(void **state)
+{
+    (void)state;
+    const covey_optimizer rates[] = {{.lr = 0}, {.lr = 3}, {.lr = 0}};
+    trainee t;
+    trainee_open(&t, &network, plan, COUNT(rates));
+    t.task.optimizers = rates;
+    t.task.scheduled = true;
+    t.task.clip_norm = 0.01;
+    assert_int_equal(run_trainees(&t, 1, 2), COVEY_OK);
+    double squares = 0;
+    for (int i = 0; i < network.state_count; i++)
+        for (int64_t at = 0; covey_plan_trains(plan, i) && at < network.sizes[i]; at++)
+            squares += pow(t.states[i].data[at] - network.initial[i][at], 2);
+    assert_true(fabs(sqrt(squares) - 0.03) < 1e-5);
+    trainee_close(&t);
+}
+
+/* A part may clear its result and finish one tile. */
+static void long_passes_stop_short_once_cancelled(void **state)
+{
+    (void)state;
+    float *arena = aligned_alloc(64, sizeof *arena * (size_t)round_up(plan->arena_size, 16));
+    float *staged = calloc((size_t)plan->batch_size, sizeof *staged);
+    trainee t;
+    trainee_open(&t, &network, plan, 1);
+    bench b = {.arena = arena, .frame = calloc((size_t)plan->graph->count, sizeof(float *))};
+    bind_task(&b, &t.task);
+    for (int i = 0; i < plan->graph->input_count; i++)
+        b.frame[plan->inputs[i].n->id] = staged + plan->inputs[i].offset;
+    const atomic_bool cancelled = true;
+    const call c = {plan->graph, b.frame, 0, &cancelled, b.fault};
+    int long_passes = 0;
+    for (const pass *p = plan->passes; p < plan->passes + plan->pass_count; p++) {
+        if (p->parts == 1)
+            continue;
+        long_passes++;
+        for (int64_t i = 0; i < plan->arena_size; i++)
+            arena[i] = 7;
+        p->run(p->arguments, &c, 0, p->parts);
+        int64_t written = 0;
+        for (int64_t i = 0; i < plan->arena_size; i++)
+            written += arena[i] != 7 && arena[i] != 0;
+        assert_true(written <= (int64_t)p->parts * 2 * TILE);
+    }
+    assert_true(long_passes > 10);
+    trainee_close(&t);
+    free(b.frame);
+    free(staged);
+    free(arena);
 }
 
 static void two_runs_equal_one_of_twice_the_steps(void **state)
@@ -135,6 +214,14 @@ static void a_bad_label_fails_its_step_before_it_changes_anything(void **state)
     assert_int_equal(t.task.steps_done, 2);
     assert_int_equal(run_trainees(&expected, 1, 1), COVEY_OK);
     assert_true(trainees_equal(&t, &expected, &network));
+
+    /* A plan that does not compute the loss has no use for labels. */
+    covey_plan *inference;
+    covey_plan_options outputs_only = {.outputs = &network.output, .output_count = 1};
+    covey_plan_create(&inference, network.graph, outputs_only);
+    t.task.plan = inference;
+    assert_int_equal(run_trainees(&t, 1, 2), COVEY_OK);
+    covey_plan_destroy(inference);
     *label = good;
     covey_plan_destroy(checks);
     trainee_close(&t);
@@ -160,6 +247,13 @@ static void bad_tasks_stop_the_run_before_it_starts(void **state)
     REFUSES(pair[1].task.clip_norm = -1, "clip_norm is -1");
     REFUSES((pair[1].task.feed = &feed, columns[1].shape.dims[0]--), "columns 0 and 1 differ");
     REFUSES((pair[1].task.feed = &feed, columns[0].shape.dims[1] = 4), "column 0 is [576, 4, 12");
+    const covey_optimizer bare = {.algorithm = COVEY_ADAM, .lr = 1e-3};
+    REFUSES(pair[1].task.optimizers = &bare, "group 0 has neither eps nor decay");
+    const covey_optimizer stuck = {.algorithm = COVEY_ADAM, .eps = 1e-8, .momentum = 1};
+    REFUSES(pair[1].task.optimizers = &stuck, "group 0 has a momentum or decay out of range");
+    int64_t rows[24] = {576};
+    feed = (covey_feed){network.columns, 2, rows, COUNT(rows), .first = 0};
+    REFUSES(pair[1].task.feed = &feed, "the feed names row 576 of 576");
     float *squares = pair[1].states[0].squares;
     REFUSES(pair[1].states[0].squares = NULL, "state 0 needs `squares`");
     pair[1].states[0].squares = squares;
@@ -244,6 +338,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(results_depend_on_neither_threads_nor_neighbours),
+        cmocka_unit_test(members_that_share_turns_of_batches_get_the_same_ones),
+        cmocka_unit_test(a_schedule_and_clipping_set_the_length_of_each_step),
+        cmocka_unit_test(long_passes_stop_short_once_cancelled),
         cmocka_unit_test(two_runs_equal_one_of_twice_the_steps),
         cmocka_unit_test(a_cancelled_member_has_taken_whole_steps),
         cmocka_unit_test(a_bad_label_fails_its_step_before_it_changes_anything),

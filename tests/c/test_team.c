@@ -43,7 +43,7 @@ static void helpers_run_parts_and_each_part_runs_once(void **state)
     for (int parts = 2; parts <= MAX_PARTS; parts++) {
         atomic_int runs[MAX_PARTS] = {0}, helped = 0;
         tally t = {runs, &helped, pthread_self()};
-        assert_true(team_run(&crew, &offers[1], &(pass){count_parts, &t, parts, 1}, NULL, true));
+        team_run(&crew, &offers[1], &(pass){count_parts, &t, parts, 1}, NULL);
         for (int part = 0; part < MAX_PARTS; part++)
             assert_int_equal(runs[part], part < parts);
     }
@@ -52,31 +52,10 @@ static void helpers_run_parts_and_each_part_runs_once(void **state)
         pthread_join(helpers[i], NULL);
 }
 
-static int parts_run;
-
-static void cancel_at_once(const void *arguments, const call *c, int first, int end)
-{
-    (void)arguments, (void)c;
-    parts_run += end - first;
-    crew.cancelled = true;
-}
-
-static void a_long_pass_is_cut_short_unless_it_is_the_update(void **state)
-{
-    (void)state;
-    const pass long_pass = {cancel_at_once, NULL, MAX_PARTS, 1e12};
-    assert_false(team_run(&crew, offers, &long_pass, NULL, true));
-    assert_in_range(parts_run, 1, MAX_PARTS / 8);
-    parts_run = 0;
-    assert_true(team_run(&crew, offers, &long_pass, NULL, false));
-    assert_int_equal(parts_run, MAX_PARTS);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(helpers_run_parts_and_each_part_runs_once),
-        cmocka_unit_test(a_long_pass_is_cut_short_unless_it_is_the_update),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

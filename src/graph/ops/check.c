@@ -1,6 +1,7 @@
 /* Verifies data inside the step. Nothing is written to a member until all kernels have run. */
 #include "graph/ops.h"
 
+#include <math.h>
 #include <stdio.h>
 
 static void check_reference(const node *n, const call *c)
@@ -13,14 +14,14 @@ static void check_reference(const node *n, const call *c)
         bool inside = value >= 0 && value <= allowed->high;
         if (inside && (!allowed->labels || value == (float)(int32_t)value))
             continue;
-        if (allowed->ignores && value == allowed->ignored)
+        if ((allowed->ignores && value == allowed->ignored) || (allowed->of_model && isnan(value)))
             continue;
         if (allowed->labels)
             snprintf(c->fault, MESSAGE_SIZE, "label %.9g is out of range for %.0f classes",
                      (double)value, (double)allowed->high + 1);
         else
-            snprintf(c->fault, MESSAGE_SIZE, "target %g is out of the range 0 to %g", (double)value,
-                     (double)allowed->high);
+            snprintf(c->fault, MESSAGE_SIZE, "%s %g is out of the range 0 to %g", allowed->name,
+                     (double)value, (double)allowed->high);
         return;
     } while (index_next(index, &x->shape));
 }

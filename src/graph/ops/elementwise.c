@@ -71,7 +71,8 @@ SCALAR(exp, expf(a))
 GRADIENT(exp, MUL(g, y))
 
 SCALAR(log, logf(a))
-GRADIENT(log, DIV(g, a))
+/* Not 0 / 0 where a probability that the loss does not use was flushed to zero. */
+GRADIENT(log, WHERE(g, DIV(g, a), g))
 
 SCALAR(log1p, log1pf(a))
 GRADIENT(log1p, DIV(g, ADD(a, NUMBER(1))))

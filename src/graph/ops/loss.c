@@ -28,7 +28,7 @@ static covey_value label_likelihood(covey_value *count, covey_graph *graph, cove
     const covey_shape *shape = shape_of(graph, log_p);
     int64_t classes = shape->dims[CLASS_AXIS];
     float ignored = (float)options->ignore_index;
-    require_bounds(graph, labels, (bounds){(float)(classes - 1), true, options->ignores, ignored});
+    covey_value given = labels;
 
     covey_value zero = NUMBER(0), skipped = COVEY_NONE;
     *count = NUMBER(shape_size(shape_of(graph, labels)));
@@ -39,6 +39,9 @@ static covey_value label_likelihood(covey_value *count, covey_graph *graph, cove
             labels = WHERE(skipped, NUMBER(-1), labels);
     }
     covey_value chosen = EQUAL(labels, positions(graph, shape, CLASS_AXIS));
+    require_bounds(
+        graph, given,
+        (bounds){"label", (float)(classes - 1), true, options->ignores, ignored, .result = chosen});
     if (options->weight)
         *count = total(graph, WHERE(chosen, options->weight, zero));
 
@@ -50,6 +53,7 @@ static covey_value label_likelihood(covey_value *count, covey_graph *graph, cove
     covey_value spread = SUM(log_p, CLASSES);
     if (skipped)
         spread = WHERE(skipped, zero, spread);
+    spread = WHERE(options->smoothing, spread, zero);
     return ADD(MUL(SUB(NUMBER(1), options->smoothing), likelihood),
                MUL(DIV(options->smoothing, NUMBER(classes)), spread));
 }
@@ -86,6 +90,8 @@ static covey_value class_loss(covey_graph *graph, bool from_logits, covey_value 
     covey_value likelihood =
         soft ? soft_likelihood(graph, log_p, target, &options)
              : label_likelihood(&count, graph, log_p, covey_reshape(graph, target, kept), &options);
+    if (options.smoothing)
+        require_bounds(graph, options.smoothing, (bounds){"smoothing", 1, .result = likelihood});
     return NEG(
         reduce_loss(graph, covey_reshape(graph, likelihood, rows), count, options.reduction));
 }
@@ -101,10 +107,11 @@ static void bce_gradient(covey_value *inputs, covey_graph *graph, const node *n,
 static covey_value bce(covey_graph *graph, covey_value p, covey_value target)
 {
     static const op op_bce = {.name = "bce", .kind = KIND_ALIAS, .gradient = bce_gradient};
-    require_bounds(graph, target, (bounds){.high = 1});
     covey_value log_p = BINARY(COVEY_MAXIMUM, UNARY(COVEY_LOG, p), NUMBER(-100));
     covey_value log_q = BINARY(COVEY_MAXIMUM, UNARY(COVEY_LOG1P, NEG(p)), NUMBER(-100));
     covey_value loss = SUB(MUL(SUB(target, NUMBER(1)), log_q), MUL(target, log_p));
+    require_bounds(graph, target, (bounds){"target", 1, .result = loss});
+    require_bounds(graph, p, (bounds){"BCE's input", 1, .of_model = true, .result = loss});
     return graph_add(graph, &op_bce, shape_of(graph, p), NO_ATTRIBUTES, VALUES(loss, p, target));
 }
 

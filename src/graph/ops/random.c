@@ -23,6 +23,8 @@ covey_value covey_bernoulli(covey_graph *graph, covey_shape shape, covey_value p
 {
     attributes attr = {.index = graph->draw_count++};
     covey_value uniform = graph_add(graph, &op_uniform, &shape, attr, NULL, 0);
+    require_bounds(graph, probability,
+                   (bounds){"probability", 1, .of_model = true, .result = uniform});
     return LESS(uniform, covey_expand(graph, probability, shape));
 }
 

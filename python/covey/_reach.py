@@ -1,0 +1,49 @@
+"""Whether code that runs ahead of the members could change what their steps will see."""
+
+import gc
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from covey._code import is_library
+from covey._snapshot import Snapshot
+
+
+class Reach(Snapshot):
+    """All that an object's code can get at, the insides of its iterators included."""
+
+    def _add_hidden(self, value: Any) -> None:
+        if isinstance(value, types.GeneratorType):
+            if value.gi_frame is not None:
+                self._add_code(value.gi_code, value.gi_frame.f_globals, [])
+                self._add(tuple(value.gi_frame.f_locals.values()))
+        elif not isinstance(value, _BaseDataLoaderIter):
+            self._add(tuple(gc.get_referents(value)))
+
+    def _add_array(self, values: Any) -> None:
+        """Its contents do not matter here, and may be the whole data set."""
+
+    def _add_collection(self, values: Any) -> None:
+        """Likewise, a long list is taken to hold data."""
+        if len(values) <= 10_000:
+            super()._add_collection(values)
+
+    def holds_a_module(self) -> bool:
+        return any(isinstance(value, nn.Module) for value in self.objects)
+
+    def may_change(self, snapshots: Iterable[Snapshot]) -> bool:
+        if self.rebinds or self.optimizers or self.is_incomplete:
+            return True
+        changeable = {id(value) for value in self.objects if _is_changeable(value)}
+        return any(not changeable.isdisjoint(map(id, other.objects)) for other in snapshots)
+
+
+def _is_changeable(value: Any) -> bool:
+    if isinstance(value, type):
+        return not is_library(value.__module__)
+    if isinstance(value, types.ModuleType):
+        return not is_library(value.__name__)
+    return not isinstance(value, types.FunctionType | types.BuiltinFunctionType)
