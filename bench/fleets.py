@@ -100,7 +100,7 @@ def first_step_seconds() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=NATIVE_WORKLOADS, metavar="WORKLOAD")
-    parser.add_argument("--seconds", type=float, default=6, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=5, help="of each measurement")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(NATIVE_WORKLOADS):

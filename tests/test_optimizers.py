@@ -106,6 +106,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # older SequentialLR warns of itself
 @pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.parametrize("make", [OPTIMIZERS[2], OPTIMIZERS[7]], ids=["SGD", "AdamW"])
 def test_step_schedule(name, make, engine):
