@@ -21,7 +21,8 @@ static float *batch_for(worker *w, held_batches *held, const member *m, int64_t 
 {
     const covey_task *task = m->task;
     int64_t first = m->shares_batches ? m->steps_done : step;
-    if (held->plan != task->plan || held->feed != task->feed || held->first != first)
+    if (!held->count || held->plan != task->plan || held->feed != task->feed ||
+        held->first != first)
         *held = (held_batches){task->plan, task->feed, first, 0};
     float *staged = (float *)w->staged.memory + (step - first) * task->plan->batch_size;
     if (step - first == held->count) {
@@ -66,7 +67,7 @@ static void end_turn(worker *w, member *m, const turn *t)
 static void take_turns(worker *w)
 {
     covey_fleet *fleet = w->fleet;
-    held_batches held = {.first = -1};
+    held_batches held = {0};
     pthread_mutex_lock(&fleet->lock);
     while (fleet->head && !atomic_load(&fleet->cancelled)) {
         member *m = fleet->head;
