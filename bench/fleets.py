@@ -101,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=NATIVE_WORKLOADS, metavar="WORKLOAD")
     parser.add_argument("--seconds", type=float, default=5, help="of each measurement")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(NATIVE_WORKLOADS):
         parser.error(f"{', '.join(unknown)}: the workloads are {', '.join(NATIVE_WORKLOADS)}")
