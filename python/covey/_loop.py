@@ -83,7 +83,7 @@ def _train_step(member: Member, batch: Any, needs_closure: bool) -> Tensor:
                 optimizer.step()
             buffers.clear()
             member.count_steps(Purpose.TRAIN, 1)
-            if member.schedule == "step" and member.scheduler is not None:
+            if member.is_scheduled_each("step"):
                 member.scheduler.step()
     finally:
         for buffer, before in buffers:  # the step was cut short, so it leaves no statistics

@@ -67,6 +67,9 @@ class Member:
         for group in self.optimizer.param_groups if self.optimizer else ():
             yield from group["params"]
 
+    def is_scheduled_each(self, period: str) -> bool:
+        return self.scheduler is not None and self.schedule == period
+
     def device(self) -> torch.device | None:
         first = next(self.model.parameters(), None)
         return None if first is None else first.device

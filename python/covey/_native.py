@@ -72,7 +72,7 @@ class Native:
                 member.count_steps(purpose, task.steps_done)
 
     def train(self, work: Round, watch: Watcher) -> None:
-        scheduled = sum(_is_scheduled(member) for member, _ in work)
+        scheduled = sum(member.is_scheduled_each("step") for member, _ in work)
         if not scheduled:
             self._train(work, watch)
             return
@@ -94,7 +94,7 @@ class Native:
                     assert member.optimizer is not None
                     task.group_count = len(member.optimizer.param_groups)
                     task.clip_norm = member.clip_norm or 0
-                    task.scheduled = _is_scheduled(member)
+                    task.scheduled = member.is_scheduled_each("step")
                     if task.scheduled:
                         lookaheads.append((optimizers.Lookahead(member), task))
                         with blaming(member):
@@ -141,10 +141,6 @@ class Native:
             else:
                 leaves.append(None)
         return pytree.tree_unflatten(leaves, trace.structure)
-
-
-def _is_scheduled(member: Member) -> bool:
-    return member.schedule == "step" and member.scheduler is not None
 
 
 def in_parts(work: Round, steps: int) -> list[Round]:

@@ -48,7 +48,7 @@ def refusal(member: Member) -> str | None:
     parameters = list(map(id, member.optimized()))
     if len(set(parameters)) < len(parameters):
         return "its optimizer lists a parameter twice"
-    if member.schedule == "step" and member.scheduler is not None:
+    if member.is_scheduled_each("step"):
         # Its rates are worked out ahead of the steps, so it must do nothing else.
         for scheduler in nested_schedulers(member.scheduler):
             if type(scheduler).step.__module__ != LRScheduler.__module__:

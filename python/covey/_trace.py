@@ -137,6 +137,13 @@ def _averaging(calls: list[LossCall], loss: Any, target: Any, tensors: list[Tens
     return Averaging()
 
 
+def _checked_size(purpose: Purpose, result: Any) -> int:
+    """The bytes of a result that can serve its purpose."""
+    if purpose is Purpose.TRAIN and not result.requires_grad:
+        raise ValueError("the loss depends on no parameter that requires a gradient")
+    return sum(t.nbytes for t in pytree.tree_leaves(result) if isinstance(t, Tensor))
+
+
 def _watched(
     member: Member, purpose: Purpose, batch: Any, snapshot: Snapshot, bounds: list[Bound]
 ) -> Trace:
@@ -171,10 +178,8 @@ def _watched(
             for number, backup in ops.backups.items():
                 snapshot.tensors[number].data.copy_(backup)
 
-    if trains and not result.requires_grad:
-        raise ValueError("the loss depends on no parameter that requires a gradient")
+    size = _checked_size(purpose, result)
     leaves, structure = pytree.tree_flatten(result)
-    size = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
     trace = Trace(recorder.graph, None, recorder.counters, bounds, list(ops.backups), size)
     if purpose is Purpose.EVALUATE:
         trace.averaging = _averaging(functions.losses, result[0], result[2], snapshot.tensors)
@@ -200,9 +205,7 @@ def _unwatched(member: Member, purpose: Purpose, batch: Any, snapshot: Snapshot)
             for tensor, backup in backups:
                 if not torch.equal(tensor, backup):
                     tensor.data.copy_(backup)
-    if purpose is Purpose.TRAIN and not result.requires_grad:
-        raise ValueError("the loss depends on no parameter that requires a gradient")
-    return sum(t.nbytes for t in pytree.tree_leaves(result) if isinstance(t, Tensor))
+    return _checked_size(purpose, result)
 
 
 def rehearse(member: Member, purpose: Purpose, batch: Any, bounds: list[Bound]) -> Trace:

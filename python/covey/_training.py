@@ -110,7 +110,7 @@ def _end_epoch(members: Sequence[Member], scores: dict[str, Tensor]) -> None:
     with Interrupts():
         for position, member in enumerate(members):
             member.epochs += 1
-            if member.schedule == "epoch" and member.scheduler is not None:
+            if member.is_scheduled_each("epoch"):
                 name = _plateau_metric(member)
                 metric = [float(scores[name][position])] if name else []
                 with blaming(member):
