@@ -28,6 +28,7 @@ endif()
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER sources EXCLUDE REGEX "/src/(cli|jobs|population)/([a-z_]+/)?[a-z_]+\\.c$")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(src/cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
 else()
@@ -43,13 +44,17 @@ add_library(covey SHARED)
 target_link_libraries(covey PRIVATE covey_objects)
 target_include_directories(covey PUBLIC include)
 
+add_subdirectory(src/jobs)
+add_subdirectory(src/cli)
+
 if(SKBUILD)
-  install(TARGETS covey LIBRARY DESTINATION covey)
+  install(TARGETS covey covey_jobs covey_command DESTINATION covey)
+  install(TARGETS covey_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
 else()
   include(GNUInstallDirs)
   set_target_properties(covey PROPERTIES
     SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-  install(TARGETS covey)
+  install(TARGETS covey covey_command)
   install(FILES include/covey.h TYPE INCLUDE)
 endif()
 

@@ -47,7 +47,7 @@ setup: .venv/built
 .PHONY: system-packages lint-packages
 system-packages:
 	@scripts/install-packages build-essential cmake git python3-venv libcmocka-dev \
-		dataset-fashion-mnist
+		libsqlite3-dev libpcre2-8-0 dataset-fashion-mnist
 
 lint-packages:
 	@scripts/install-packages clang-format clang-tidy

@@ -2,5 +2,26 @@
 
 from covey._each import each
 from covey._fleet import Fleet
+from covey._jobs.executor import Executor
+from covey._jobs.job import job
+from covey._jobs.map import map
+from covey._jobs.results import Failure, JobsFailed
+from covey._jobs.share import share
+from covey._space import choice, grid, integer, loguniform, sample, uniform
 
-__all__ = ["Fleet", "each"]
+__all__ = [
+    "Executor",
+    "Failure",
+    "Fleet",
+    "JobsFailed",
+    "choice",
+    "each",
+    "grid",
+    "integer",
+    "job",
+    "loguniform",
+    "map",
+    "sample",
+    "share",
+    "uniform",
+]

@@ -193,20 +193,24 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _load() -> ctypes.CDLL:
-    # An editable install keeps the library in a second folder of the package.
-    paths = [Path(folder, "libcovey.so") for folder in sys.modules["covey"].__path__]
+def built_file(name: str) -> Path:
+    # An editable install keeps what is built in a second folder of the package.
+    paths = [Path(folder, name) for folder in sys.modules["covey"].__path__]
     path = next((path for path in paths if path.exists()), None)
     if path is None:
         raise ImportError(f"{paths[0]} is missing: install covey with pip, which builds it")
-    library = ctypes.CDLL(str(path))
-    for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(library, f"covey_{name}")
+    return path
+
+
+def load(name: str, signatures: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(built_file(name)))
+    for suffix, (result, *arguments) in signatures.items():
+        function = getattr(library, f"covey_{suffix}")
         function.restype, function.argtypes = result, arguments
     return library
 
 
-lib = _load()
+lib = load("libcovey.so", _SIGNATURES)
 
 
 def last_error() -> str:

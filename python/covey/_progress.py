@@ -1,4 +1,4 @@
-"""The progress bar of `fit`."""
+"""Progress bars, and that of `fit`."""
 
 import contextlib
 import importlib
@@ -18,19 +18,29 @@ def _in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
+def shows_bar(wanted: bool | None) -> bool:
+    """By default there is a bar where somebody is looking, and none in a log."""
+    if wanted is None:
+        return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+    return wanted
+
+
+def new_bar(**options: Any) -> Any:
+    has_widgets = _in_notebook() and importlib.util.find_spec("ipywidgets") is not None
+    tqdm = importlib.import_module("tqdm.notebook" if has_widgets else "tqdm.std").tqdm
+    return tqdm(dynamic_ncols=not has_widgets, **options)
+
+
 class Progress:
     def __init__(self, epochs: int, steps_per_epoch: int | None) -> None:
-        has_widgets = _in_notebook() and importlib.util.find_spec("ipywidgets") is not None
-        tqdm = importlib.import_module("tqdm.notebook" if has_widgets else "tqdm.std").tqdm
         total = None if steps_per_epoch is None else steps_per_epoch * epochs
         done = "{percentage:3.0f}%|{bar}| {remaining} left" if total else "{n} steps"
-        self._bar: Any = tqdm(
+        self._bar = new_bar(
             total=total,
             desc=f"epoch 1/{epochs}",
             unit=" steps",
             unit_scale=True,
             bar_format="{desc} " + done + ", {rate_noinv_fmt}{postfix}",
-            dynamic_ncols=not has_widgets,
             mininterval=0,
             miniters=0,
             smoothing=0.1,
@@ -45,10 +55,7 @@ class Progress:
     def open(
         cls, wanted: bool | None, epochs: int, steps_per_epoch: int | None
     ) -> Iterator["Progress | None"]:
-        """By default there is a bar where somebody is looking, and none in a log."""
-        if wanted is None:
-            wanted = _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
-        if not wanted:
+        if not shows_bar(wanted):
             yield None
             return
         progress = cls(epochs, steps_per_epoch)

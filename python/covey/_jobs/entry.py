@@ -1,0 +1,175 @@
+"""A job's own process, from the fork to its exit."""
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import gc
+import io
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from covey._jobs import returning, wire
+from covey._jobs.job import job
+from covey._jobs.shipping import Call, Parcel, receive
+
+_LONGEST_MESSAGE = 2000
+_LONGEST_TRACE = 1 << 20
+_LARGEST_EXCEPTION = 64 << 20
+
+
+@dataclass
+class _Definitions:
+    """Gives a spawned child the caller's functions and classes, in place of running its script."""
+
+    parcels: tuple[Parcel, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_definitions, (self.parcels,)
+
+
+def _load_definitions(parcels: tuple[Parcel, ...]) -> _Definitions:
+    for parcel in parcels:
+        receive(parcel)
+    return _Definitions(parcels)
+
+
+def _set_signals() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    faulthandler.disable()
+    faulthandler.enable()
+    # The log of a job that timed out then shows where it was.
+    faulthandler.register(signal.SIGTERM, chain=True)
+    os.register_at_fork(after_in_child=_stop_tracing_sigterm)
+
+
+def _stop_tracing_sigterm() -> None:
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        faulthandler.unregister(signal.SIGTERM)
+
+
+def _take_resources(pools: Any) -> None:
+    threads = int(os.environ["COVEY_JOB_CPUS"])
+    torch.set_num_threads(threads)
+    if threads > 1:
+        pools.limit(limits=threads, user_api="blas")
+    fractions = os.environ.pop("COVEY_JOB_GPU_FRACTIONS")
+    for device, fraction in enumerate(map(float, fractions.split(",") if fractions else ())):
+        if fraction:
+            # Not before the job itself starts CUDA, after which it cannot fork a user of it.
+            cap = functools.partial(torch.cuda.set_per_process_memory_fraction, fraction, device)
+            torch.cuda._lazy_call(cap)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def _call(function_parcel: Parcel, call_parcel: Parcel) -> Any:
+    current = job()
+    # Before, for what imports draw; and after, since they may set seeds of their own.
+    _seed(current.seed)
+    function = receive(function_parcel)
+    item = receive(call_parcel)
+    call = item if isinstance(item, Call) else Call((item,), {})
+    current.config = call.args[0] if len(call.args) == 1 else call.kwargs
+    # A new process copies this dict, and unpickles it before its target.
+    inherited: Any = vars(multiprocessing.current_process())["_config"]
+    inherited["covey"] = _Definitions((function_parcel, call_parcel))
+    _seed(current.seed)
+    torch.manual_seed(current.seed)
+    return function(*call.args, **call.kwargs)
+
+
+def _shut_down() -> None:
+    """What the interpreter does at its end, without the second that tearing PyTorch down takes."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    # Only the job's own objects are listed: the server froze the rest.
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for file in (sys.stdout, sys.stderr, *(x for x in gc.get_objects() if type(x) in kinds)):
+        with contextlib.suppress(Exception):
+            file.flush()
+
+
+def _gpu_peak() -> int:
+    if not torch.cuda.is_initialized():
+        return 0
+    with contextlib.suppress(RuntimeError):
+        return max(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
+    return 0
+
+
+def _tell_failure(error: BaseException) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames))[-_LONGEST_TRACE:]
+    with contextlib.suppress(OSError):
+        os.write(2, trace.encode(errors="backslashreplace"))
+    message = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_MESSAGE]
+    if isinstance(error, SystemExit):
+        message = f"exited with no result, by sys.exit({error.code!r})"
+    pickled = returning.dump_exception(error)
+    details = wire.pack(trace, pickled if len(pickled) <= _LARGEST_EXCEPTION else b"")
+    job()._ask("outcome", "raised", 0, 0, message, trace, details)
+
+
+def _work(launch: bytes, pools: Any) -> int:
+    variables, payload = wire.unpack(launch)[2:]
+    assigned = dict(os.fsdecode(each).split("=", 1) for each in wire.unpack(variables))
+    os.environ.update(assigned)
+    job.cache_clear()
+    job()
+    pid = os.getpid()
+    try:
+        result_path, order = wire.unpack(payload)
+        context, function, call, is_durable = pickle.loads(order)
+        _set_signals()
+        receive(context).apply(assigned)
+        _take_resources(pools)
+        result = _call(function, call)
+        if os.getpid() != pid:
+            return 0
+        size = returning.save(result, os.fsdecode(result_path), is_durable)
+    except returning.CannotSave as error:
+        job()._ask("outcome", "unsaved", 0, 0, str(error))
+        return 1
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise
+        _tell_failure(error)
+        _shut_down()
+        return 1
+    peak = _gpu_peak()
+    # First, since the job's threads may still be writing its files.
+    _shut_down()
+    job()._ask("outcome", "returned", size, peak)
+    return 0
+
+
+def run_job(launch: bytes, pools: Any) -> NoReturn:
+    status = 1
+    try:
+        status = _work(launch, pools)
+    except SystemExit as leaving:  # of a process that the job forked
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)

@@ -1,0 +1,58 @@
+"""Short forms of a job's item, for people and for the run's record."""
+
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_LONGEST_TEXT = 200
+_MOST_NAMES = 100
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
+        if not isinstance(value, np.generic):
+            return f"{type(value).__name__}{list(value.shape)}"
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value) if value.bit_length() < 1000 else "int"
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else repr(value)
+    if isinstance(value, str):
+        return value[:_LONGEST_TEXT]
+    if isinstance(value, (list, tuple)):
+        is_short = len(value) <= 16 and depth < 2
+        return [_plain(x, depth + 1) for x in value] if is_short else f"{len(value)} values"
+    if isinstance(value, Mapping):
+        is_short = len(value) <= _MOST_NAMES and depth < 3
+        if is_short:
+            return {str(name): _plain(inner, depth + 1) for name, inner in value.items()}
+        return f"{len(value)} names"
+    if callable(value) or type(value).__repr__ is object.__repr__:
+        return name_of(value)
+    return _REPR.repr(value)
+
+
+_REPR = reprlib.Repr()
+_REPR.maxother = _LONGEST_TEXT
+
+
+def describe(item: Any) -> tuple[str, str]:
+    """A label, and a JSON object."""
+    plain = _plain(item)
+    if isinstance(plain, dict):
+        label = " ".join(f"{name}={value}" for name, value in plain.items())
+    else:
+        label, plain = str(plain), {"item": plain}
+    return label[:_LONGEST_TEXT], json.dumps(plain)

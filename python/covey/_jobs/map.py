@@ -1,0 +1,191 @@
+"""covey.map."""
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+from covey._interrupt import Interrupts
+from covey._jobs import labels, native, wire
+from covey._jobs.context import Context
+from covey._jobs.fingerprint import Fingerprints
+from covey._jobs.results import Failure, JobsFailed, Results, describe_failures, read_report
+from covey._jobs.run import GRACE_MILLISECONDS, Ending, Run, pack_options
+from covey._jobs.server import current_server
+from covey._jobs.shipping import Parcel, Shipper
+from covey._progress import new_bar, shows_bar
+
+T = TypeVar("T")
+
+_BATCH = 256
+_NOT_RUN = Failure("not run: the run was stopped")
+
+
+def map(
+    fn: Callable[[T], Any],
+    items: Iterable[T],
+    *,
+    gpus: int | None = None,
+    gpu_memory: str | int | None = None,
+    jobs_per_gpu: int | None = None,
+    cpus: int | None = None,
+    max_jobs: int | None = None,
+    retries: int = 0,
+    timeout: float | str | None = None,
+    seed: int | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    errors: Literal["raise", "return"] = "raise",
+    policy: None = None,
+    backend: None = None,
+    progress: bool | None = None,
+) -> Results:
+    """Calls `fn(item)` for each item, each in a fresh process, and gives the results in order.
+
+    Args:
+        gpus: for each job; by default 1 where there are GPUs, else 0.
+        gpu_memory: lets jobs share a GPU: a size such as "3GB", with CUDA's context, or "auto".
+        jobs_per_gpu: lets at most this many jobs share a GPU.
+        cpus: cores for each job; by default an equal share.
+        max_jobs: at most this many at once; by default what the GPUs hold, or one per core.
+        retries: how often a failed job runs again.
+        timeout: seconds, or a time such as "2h", after which an attempt fails.
+        seed: from which the jobs' seeds derive; by default a new one.
+        dir: keeps logs and results; the same call again skips the jobs that are done.
+        errors: "raise" raises JobsFailed once every job has had its chance; "return" puts a
+            Failure in the list.
+        progress: whether to show a bar; by default on a terminal and in a notebook.
+    """
+    _check(fn, errors, policy, backend, dir)
+    options = pack_options(
+        gpus=gpus,
+        gpu_memory=gpu_memory,
+        jobs_per_gpu=jobs_per_gpu,
+        cpus=cpus,
+        max_jobs=max_jobs,
+        retries=retries,
+        timeout=timeout,
+        seed=seed,
+    )
+    configs = list(itertools.islice(items, native.JOB_LIMIT + 1))
+    native.check_job_count(len(configs))
+    if not configs:
+        return Results()
+    current_server()  # to import PyTorch while the function is pickled
+    call = _Call(fn, configs, None if dir is None else os.path.abspath(dir))
+    with contextlib.closing(Run(options, call.folder, call.fingerprint, asks_first=False)) as run:
+        call.submit(run)
+        call.follow(run, shows_bar(progress))
+    if call.failed and errors == "raise":
+        failures = {call.name(index): call.results[index] for index in sorted(call.failed)}
+        logs = os.path.join(run.folder, "logs")
+        raise JobsFailed(describe_failures(failures, len(configs), logs), call.results)
+    return call.results
+
+
+def _check(fn: Any, errors: Any, policy: Any, backend: Any, folder: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"map takes a function and then the items, not a {type(fn).__name__}")
+    if errors not in ("raise", "return"):
+        raise ValueError(f'errors must be "raise" or "return", not {errors!r}')
+    for name, value in (("policy", policy), ("backend", backend)):
+        if value is not None:
+            raise NotImplementedError(f"this version of covey has no {name} for jobs")
+    if folder is not None and (not os.fspath(folder) or "\0" in os.fsdecode(folder)):
+        raise ValueError(f"dir must name a folder, not {folder!r}")
+
+
+class _Call:
+    def __init__(self, fn: Callable[[Any], Any], configs: list[Any], folder: str | None) -> None:
+        self.folder = folder
+        self.results = Results([_NOT_RUN] * len(configs))
+        self.results.configs = configs
+        self.results.reports = [[] for _ in configs]
+        self.failed: set[int] = set()
+        self._ended = 0
+        self._running: set[int] = set()
+        self._name = labels.name_of(fn)
+        self._shipper = Shipper(is_frozen=True)
+        self._held: list[Any] = []
+        self._common: tuple[Parcel, ...] = (
+            self._shipper.ship(Context.capture(), "the context", self._held, is_common=True),
+            self._shipper.ship(fn, self._name, self._held, is_common=True),
+        )
+        self._fingerprints = Fingerprints()
+        self.fingerprint = self._fingerprints.of_function(fn) if folder else ""
+
+    def name(self, index: int) -> str:
+        return f"job {index} ({labels.describe(self.results.configs[index])[0]})"
+
+    def submit(self, run: Run) -> None:
+        """Nothing is recorded or started unless every item can be sent."""
+        batch = []
+        for index, item in enumerate(self.results.configs):
+            parcel = self._shipper.ship(item, f"items[{index}]", self._held)
+            key = self._fingerprints.of_item(item) if self.folder else b"%d" % index
+            batch.append(run.job_message(key, item, self._name, (*self._common, parcel)))
+            if len(batch) == _BATCH:
+                run.send_packed(b"".join(batch))
+                batch.clear()
+        run.send_packed(b"".join([*batch, wire.message("close"), wire.message("go")]))
+
+    def follow(self, run: Run, has_bar: bool) -> None:
+        bar = new_bar(total=len(self.results), unit=" jobs", smoothing=0) if has_bar else None
+        try:
+            self._listen(run, bar)
+            if run.halt:
+                raise run.halt
+        except BaseException as error:
+            error.results = self.results  # type: ignore[attr-defined]
+            if not run.is_over:
+                run.send("stop", GRACE_MILLISECONDS)
+                # A second Ctrl-C leaves at once, which kills the jobs.
+                with contextlib.suppress(KeyboardInterrupt):
+                    self._listen(run, bar)
+            raise
+        finally:
+            if bar is not None:
+                bar.close()
+
+    def _listen(self, run: Run, bar: Any) -> None:
+        while True:
+            with Interrupts() as interrupts:
+                while message := run.take():
+                    self._take(run, *message)
+                    interrupts.allow()
+            if bar is not None:
+                self._draw(run, bar)
+            if run.is_over:
+                return
+            run.wait(math.inf if bar is None else 1)
+
+    def _take(self, run: Run, verb: str, index: int, fields: list[bytes]) -> None:
+        reports = self.results.reports[index]
+        if verb == "started":
+            self._running.add(index)
+            reports.clear()
+        elif verb == "report":
+            reports.append(read_report(*fields))
+        elif verb == "requeued":
+            self._running.discard(index)
+        elif verb == "skipped":
+            reports += itertools.starmap(read_report, wire.pairs(fields[1]))
+            self._finish(index, run.load(fields[0]))
+        elif verb == "ended":
+            self._finish(index, run.ending(fields))
+
+    def _finish(self, index: int, ending: Ending) -> None:
+        self.results[index] = ending.value
+        self._running.discard(index)
+        self._ended += 1
+        if ending.failed:
+            self.failed.add(index)
+
+    def _draw(self, run: Run, bar: Any) -> None:
+        notes = [f"{len(self._running)} running"]
+        notes += [f"{len(self.failed)} failed"] if self.failed else []
+        notes += [f"the next waits for {run.waiting}"] if run.waits_for_others else []
+        bar.set_postfix_str(", ".join(notes), refresh=False)
+        bar.miniters = 0
+        bar.update(self._ended - bar.n)

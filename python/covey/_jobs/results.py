@@ -1,0 +1,76 @@
+"""What jobs give back."""
+
+import json
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from covey._jobs import wire
+
+_FAILURES_LISTED = 10
+_LOG_LINES = 20
+
+Report = dict[str, Any]
+
+
+class Results(list[Any]):
+    """The jobs' results in the order of their items, with `configs` and `reports` in the same."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        super().__init__(values)
+        self.configs: list[Any] = []
+        self.reports: list[list[Report]] = []
+
+
+def read_report(step: bytes, metrics: bytes) -> Report:
+    report = {wire.text(name): json.loads(value) for name, value in wire.pairs(metrics)}
+    return {"step": int(step)} | report if step else report
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands for the result of a job that has none.
+
+    `traceback` is empty unless the job raised an exception. `log` is the end of its output.
+    """
+
+    message: str
+    traceback: str = field(default="", repr=False)
+    log: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def account_of(failure: Failure) -> str:
+    """The last lines of the log, and the traceback."""
+    log = failure.log.rstrip()
+    trace = failure.traceback.rstrip()
+    if trace:
+        log = "" if trace.endswith(log) else log.replace(trace, "").rstrip()
+    # A progress bar counts as its last state.
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in log.split("\n")][-_LOG_LINES:]
+    return "\n".join(part for part in ("\n".join(lines), trace) if part)
+
+
+class JobsFailed(Exception):
+    """Some jobs failed. `results` has every job's result or Failure, and `failures` the latter."""
+
+    def __init__(self, message: str, results: Iterable[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = results if isinstance(results, Results) else Results(results)
+        self.failures = [result for result in self.results if isinstance(result, Failure)]
+
+
+def describe_failures(failures: dict[str, Failure], total: int, logs: str) -> str:
+    """`failures` are by the jobs' names."""
+    lines = [f"{len(failures)} of {total} jobs failed; their logs are in {logs}"]
+    for name, failure in list(failures.items())[:_FAILURES_LISTED]:
+        lines.append(f"  {name}: {textwrap.shorten(failure.message, 300, placeholder=' ...')}")
+    if len(failures) > _FAILURES_LISTED:
+        lines.append(f"  and {len(failures) - _FAILURES_LISTED} more")
+    name, first = next(iter(failures.items()))
+    if account := account_of(first):
+        lines += ["", f"From {name}:", account]
+    return "\n".join(lines)

@@ -1,0 +1,106 @@
+"""How a result travels from a job to its owner: as a file of torch.save."""
+
+import contextlib
+import io
+import os
+import pickle
+import types
+from typing import Any
+
+import cloudpickle
+import torch
+
+from covey._jobs.culprit import explain
+from covey._jobs.shipping import is_named_in_main, is_sliver
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if is_named_in_main(value):
+            return NotImplemented  # by name, so that the caller gets its own class
+        if is_sliver(value):
+            copy = value.detach().clone().requires_grad_(value.requires_grad)
+            return copy.__reduce_ex__(self.proto)
+        return super().reducer_override(value)
+
+
+_PICKLE = types.SimpleNamespace(__name__="pickle", Pickler=_Pickler)
+
+
+class CannotSave(Exception):
+    """The disk is at fault, and not the job."""
+
+
+class _Sink:
+    """Keeps the cause of a failed write, which torch.save would hide."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            if self.error is None:
+                self._file.write(data)
+        except OSError as error:
+            self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        """The file's owner does it."""
+
+
+def _write(value: Any, file: Any) -> None:
+    torch.save(value, file, pickle_module=_PICKLE, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+
+
+def _write_result(value: Any, file: Any) -> None:
+    sink = _Sink(file)
+    try:
+        _write(value, sink)
+    except Exception as error:
+        cause = explain(value, "the result", lambda part: _write(part, io.BytesIO()))
+        raise TypeError(f"cannot return from the job: {cause}") from error
+    if sink.error:
+        raise sink.error
+
+
+def save(value: Any, path: str, is_durable: bool) -> int:
+    """Gives the file's size."""
+    try:
+        # A killed attempt may still have the old file open.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        with open(path, "wb") as file:
+            _write_result(value, file)
+            file.flush()
+            if is_durable:
+                os.fsync(file.fileno())
+            return file.tell()
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        raise CannotSave(f"cannot write the result {path}: {error.strerror}") from error
+
+
+def load(path: str) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=False)
+
+
+def dump_exception(error: BaseException) -> bytes:
+    """Empty if it would not come back as it is."""
+    file = io.BytesIO()
+    try:
+        _write(error, file)
+        copy = load_exception(file.getvalue())
+        return file.getvalue() if type(copy) is type(error) and str(copy) == str(error) else b""
+    except Exception:
+        return b""
+
+
+def load_exception(data: bytes) -> Exception | None:
+    try:
+        error = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    except Exception:
+        return None
+    return error if isinstance(error, Exception) else None

@@ -1,0 +1,148 @@
+"""Shared memory: an owner writes blocks, and jobs map them copy-on-write."""
+
+import ctypes
+import os
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from covey._jobs.native import check, lib
+
+
+class Place(NamedTuple):
+    """Where another process finds a block."""
+
+    pid: int
+    fd: int
+    inode: int
+    offset: int
+    size: int
+
+
+class Segment:
+    def __init__(self) -> None:
+        fd = ctypes.c_int()
+        check(lib.covey_segment_create(fd))
+        self.fd = fd.value
+        self.inode = os.fstat(self.fd).st_ino
+        self._lock = threading.Lock()
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def append(self, data: int | bytes, size: int) -> Place:
+        offset = ctypes.c_int64()
+        with self._lock:
+            check(lib.covey_segment_append(offset, self.fd, data, size))
+        return Place(os.getpid(), self.fd, self.inode, offset.value, size)
+
+
+class Block:
+    """A copy of some bytes, whose pages are given back with this object."""
+
+    def __init__(self, segment: Segment, data: int | bytes, size: int) -> None:
+        self.place = segment.append(data, size)
+        weakref.finalize(self, _discard, segment, self.place).atexit = False
+
+    def holds(self, data: int | bytes, size: int) -> bool:
+        place = self.place
+        return size == place.size and lib.covey_segment_holds(place.fd, place.offset, data, size)
+
+
+def _discard(segment: Segment, place: Place) -> None:
+    # A forked child has the object too, but the pages are its parent's.
+    if place.pid == os.getpid():
+        lib.covey_segment_discard(segment.fd, place.offset, place.size)
+
+
+def _buffer(address: ctypes.c_void_p, size: int) -> Any:
+    buffer = (ctypes.c_char * size).from_address(address.value or 0)
+    weakref.finalize(buffer, lib.covey_segment_unmap, address, size).atexit = False
+    return buffer
+
+
+# What `share` has mapped, by address.
+_shared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# One mapping of each block in a job, so that views stay views.
+_attached: weakref.WeakValueDictionary[Place, Any] = weakref.WeakValueDictionary()
+
+
+def map_shared(segment: Segment, place: Place) -> Any:
+    """A buffer whose writes the jobs see. It keeps the segment open."""
+    address = ctypes.c_void_p()
+    check(lib.covey_segment_map(address, place.fd, place.offset, place.size))
+    buffer = _buffer(address, place.size)
+    buffer.segment, buffer.place = segment, place
+    _shared[ctypes.addressof(buffer)] = buffer
+    return buffer
+
+
+def find_shared(address: int, size: int) -> tuple[Any, int] | None:
+    """The buffer of `map_shared` that has these bytes, and their offset in it."""
+    for reference in _shared.valuerefs():
+        buffer = reference()
+        if (
+            buffer is not None
+            and 0 <= (at := address - ctypes.addressof(buffer)) <= len(buffer) - size
+        ):
+            return buffer, at
+    return None
+
+
+def attach(place: Place) -> Any:
+    buffer = _attached.get(place)
+    if buffer is None:
+        address = ctypes.c_void_p()
+        check(lib.covey_segment_attach(address, *place))
+        buffer = _attached[place] = _buffer(address, place.size)
+    return buffer
+
+
+def storage_in(buffer: Any, offset: int, size: int) -> torch.UntypedStorage:
+    return torch.frombuffer(buffer, dtype=torch.uint8, offset=offset, count=size).untyped_storage()
+
+
+def array_extent(array: np.ndarray[Any, Any]) -> tuple[int, int]:
+    """The addresses at which its bytes start and end."""
+    reaches = [(length - 1) * step for length, step in zip(array.shape, array.strides, strict=True)]
+    first = array.ctypes.data
+    low = first + sum(reach for reach in reaches if reach < 0)
+    return low, first + sum(reach for reach in reaches if reach > 0) + array.itemsize
+
+
+def tensor_extent(tensor: torch.Tensor) -> tuple[int, int]:
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size()
+
+
+def root_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def is_mapped_file(array: np.ndarray[Any, Any]) -> bool:
+    """Whether a job can map the same file and see the same values."""
+    root = root_of(array)
+    return (
+        isinstance(root, np.memmap)
+        and root.mode != "c"
+        and root.filename is not None
+        and os.path.isfile(root.filename)
+    )
+
+
+def is_plain_array(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject and value.nbytes > 0
+
+
+def is_dense_tensor(value: Any) -> bool:
+    """Whether it is no more than a storage, a type and strides."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_conj() or value.is_neg())
+        and not value.is_meta
+        and value.numel() > 0
+    )

@@ -1,0 +1,43 @@
+/* The subcommands, and what they share. Each takes the arguments that follow its name. */
+#pragma once
+
+#include "jobs/common/text.h"
+
+#include <stdint.h>
+
+enum { EXIT_JOBS_FAILED = 1, EXIT_USAGE = 2 };
+
+int run_main(char **arguments);
+int devices_main(char **arguments);
+int ps_main(char **arguments);
+int logs_main(char **arguments);
+int cancel_main(char **arguments);
+
+/* Prints a job's log from `offset`, and moves that. False with errno set. */
+bool print_log(const char *folder, int64_t id, int64_t *offset);
+/* Ends the process if it is no number. */
+int64_t parse_job(const char *word);
+
+/* Print "covey: ..." on standard error. */
+__attribute__((format(printf, 1, 2))) void say(const char *format, ...);
+__attribute__((format(printf, 1, 2))) _Noreturn void refuse(const char *format, ...);
+
+typedef struct flag {
+    const char *name; /* with its dashes */
+    bool has_value;
+} flag;
+
+typedef struct flag_reader {
+    char **rest;
+    const char *command, *help;
+    const flag *flags;
+    int flag_count;
+    bool is_past_flags;
+    const char *value; /* of the last flag, or the last operand */
+} flag_reader;
+
+enum { NO_MORE = -2, OPERAND = -1 };
+
+/* Gives the position of the next flag in `flags`. Answers --help, and refuses what it does not
+ * know. Unlike getopt it takes no abbreviations, which a new flag would break. */
+int next_flag(flag_reader *r);

@@ -1,0 +1,77 @@
+#include "cli/cli.h"
+
+#include "cli/terminal.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static void say_with(const char *format, va_list arguments)
+{
+    char *message;
+    if (vasprintf(&message, format, arguments) < 0)
+        return;
+    text line = {0};
+    add_printable(&line, message, strlen(message));
+    fprintf(stderr, "covey: %s\n", text_string(&line));
+    text_free(&line);
+    free(message);
+}
+
+void say(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    say_with(format, arguments);
+    va_end(arguments);
+}
+
+void refuse(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    say_with(format, arguments);
+    va_end(arguments);
+    exit(EXIT_USAGE);
+}
+
+/* --gpu_memory, as in Python, is --gpu-memory too. */
+static bool spells(const char *word, size_t length, const char *name)
+{
+    for (size_t i = 0; i < length; i++)
+        if (name[i] != (word[i] == '_' ? '-' : word[i]))
+            return false;
+    return !name[length];
+}
+
+int next_flag(flag_reader *r)
+{
+    if (*r->rest && !r->is_past_flags && equal(*r->rest, "--")) {
+        r->is_past_flags = true;
+        r->rest++;
+    }
+    if (!*r->rest)
+        return NO_MORE;
+    const char *word = r->value = *r->rest++;
+    if (r->is_past_flags || word[0] != '-' || !word[1])
+        return OPERAND;
+    if (equal(word, "--help") || equal(word, "-h")) {
+        fputs(r->help, stdout);
+        exit(0);
+    }
+    size_t length = strcspn(word, "=");
+    for (int i = 0; i < r->flag_count; i++) {
+        const flag *f = &r->flags[i];
+        if (!spells(word, length, f->name))
+            continue;
+        if (!f->has_value && word[length])
+            refuse("%s takes no value", f->name);
+        if (f->has_value && !word[length] && (!*r->rest || starts_with(*r->rest, "--")))
+            refuse("%s needs a value", f->name);
+        if (f->has_value)
+            r->value = word[length] ? word + length + 1 : *r->rest++;
+        return i;
+    }
+    refuse("%.*s is not an option of `covey %s`; see `covey %s --help`", (int)length, word,
+           r->command, r->command);
+}

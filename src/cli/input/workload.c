@@ -1,0 +1,231 @@
+#include "cli/input/workload.h"
+
+#include "cli/input/decode.h"
+#include "cli/input/template.h"
+#include "jobs/common/json.h"
+#include "jobs/run/options.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+static const axis *axis_named(const axes *grid, const char *name, size_t length)
+{
+    for (int i = 0; i < grid->count; i++)
+        if (strlen(grid->items[i].name) == length && starts_with(name, grid->items[i].name))
+            return &grid->items[i];
+    return NULL;
+}
+
+covey_status axes_add(axes *grid, const char *rule)
+{
+    size_t length = strcspn(rule, "={}");
+    if (!length || rule[length] != '=' || !rule[length + 1])
+        return FAIL(COVEY_INVALID,
+                    "must be NAME=VALUE,VALUE,... such as lr=0.1,0.01, not \"%.80s\"", rule);
+    if (axis_named(grid, rule, length))
+        return FAIL(COVEY_INVALID, "names %.*s twice; list all its values once", (int)length, rule);
+    axis added = {.name = copy_bytes(rule, length)};
+    text value = {0};
+    for (const char *at = rule + length; *at; text_cut(&value, 0)) {
+        for (at++; *at && *at != ','; at++) {
+            at += starts_with(at, "\\,");
+            text_add_char(&value, *at);
+        }
+        LIST_ADD(added.values, copy_string(text_string(&value)));
+    }
+    text_free(&value);
+    LIST_ADD(*grid, added);
+    return COVEY_OK;
+}
+
+void axes_free(axes *grid)
+{
+    for (int i = 0; i < grid->count; i++) {
+        free(grid->items[i].name);
+        strings_free(&grid->items[i].values);
+    }
+    free(grid->items);
+    *grid = (axes){0};
+}
+
+/* The arguments are the key too: a job is the same if its command is. */
+static void add_job(workload *w, const text *arguments, const text *command, field row,
+                    const strings *used)
+{
+    text label = {0}, config = {0};
+    text_add_char(&config, '{');
+    while (row.length) {
+        const char *name = take_string(&row);
+        field value = take_field(&row);
+        json_member(&config, name, value.data);
+        if (strings_find(used, name) < 0)
+            continue;
+        text_format(&label, "%s%s=", label.length ? " " : "", name);
+        add_quoted(&label, value);
+    }
+    text_add_char(&config, '}');
+    pack_message(&w->messages, WIRE_VALUES(STRING("job"), BYTES(field_of(arguments)),
+                                           BYTES(field_of(label.length ? &label : command)),
+                                           BYTES(field_of(command)), BYTES(field_of(&config)),
+                                           BYTES(field_of(arguments))));
+    w->count++;
+    text_free(&label);
+    text_free(&config);
+}
+
+static covey_status add_command(workload *w, char *const *words, field row, const strings *used)
+{
+    text arguments = {0}, command = {0}, word = {0};
+    size_t length = 0;
+    for (; *words && length <= COMMAND_LIMIT; words++, text_cut(&word, 0)) {
+        expand_word(&word, *words, row, w->count);
+        length += word.length + (length > 0);
+        PACK(&arguments, BYTES(field_of(&word)));
+        text_add_string(&command, command.length ? " " : "");
+        add_quoted(&command, field_of(&word));
+    }
+    if (length <= COMMAND_LIMIT)
+        add_job(w, &arguments, &command, row, used);
+    text_free(&arguments);
+    text_free(&command);
+    text_free(&word);
+    return length <= COMMAND_LIMIT
+               ? COVEY_OK
+               : FAIL(COVEY_INVALID, "the command of job %d is over the limit of %d bytes",
+                      w->count, COMMAND_LIMIT);
+}
+
+static bool looks_like_a_name(const char *name)
+{
+    const char *at = name;
+    while (isalnum((unsigned char)*at) || *at == '_' || *at == '-')
+        at++;
+    return !*at && !isdigit((unsigned char)*name);
+}
+
+static void note_stray_names(workload *w, const strings *used, const axes *grid, const table *t)
+{
+    for (int i = 0; i < used->count; i++) {
+        const char *name = used->items[i];
+        text note = {0};
+        if (!looks_like_a_name(name) || is_builtin(name) || axis_named(grid, name, strlen(name)) ||
+            strings_find(&t->names, name) >= 0)
+            continue;
+        text_format(&note, "{%s} is in no --grid or --table, so jobs get it as it is", name);
+        LIST_ADD(w->notes, note.data);
+    }
+    for (int i = 0; i < grid->count; i++) {
+        text note = {0};
+        if (strings_find(used, grid->items[i].name) >= 0)
+            continue;
+        text_format(&note, "the command has no {%s}, so its values only repeat the jobs",
+                    grid->items[i].name);
+        LIST_ADD(w->notes, note.data);
+    }
+}
+
+static covey_status add_points(workload *w, char *const *command, const axes *grid, const table *t,
+                               const strings *used)
+{
+    double points = 1;
+    for (int i = 0; i < grid->count; i++) {
+        points *= grid->items[i].values.count;
+        if (strings_find(&t->names, grid->items[i].name) >= 0)
+            return FAIL(COVEY_INVALID, "%.100s is in both --grid and --table", grid->items[i].name);
+    }
+    if (points * t->row_count > JOB_LIMIT)
+        return FAIL(COVEY_INVALID, "that makes %.15g jobs, and the limit is %d",
+                    points * t->row_count, JOB_LIMIT);
+    text values = {0};
+    covey_status status = COVEY_OK;
+    for (field rows = field_of(&t->rows); !status && rows.length;) {
+        field row = take_field(&rows);
+        for (int point = 0; !status && point < points; point++, text_cut(&values, 0)) {
+            text_add(&values, row.data, row.length);
+            for (int i = 0, stride = (int)points; i < grid->count; i++) {
+                const axis *a = &grid->items[i];
+                stride /= a->values.count;
+                PACK(&values, STRING(a->name),
+                     STRING(a->values.items[point / stride % a->values.count]));
+            }
+            status = add_command(w, command, field_of(&values), used);
+        }
+    }
+    text_free(&values);
+    return status;
+}
+
+covey_status workload_of_command(workload *w, char *const *command, const axes *grid,
+                                 const text *table_text, const char *table_name)
+{
+    strings used = {0};
+    for (char *const *word = command; *word; word++)
+        list_placeholders(&used, *word);
+    table t = {0};
+    covey_status status =
+        table_text ? table_parse(&t, table_text, &used) : table_add_row(&t, &(text){0});
+    if (status)
+        error_prefix("%.100s: ", table_name);
+    else
+        status = add_points(w, command, grid, &t, &used);
+    for (int i = 0; i < t.notes.count; i++) {
+        text note = {0};
+        text_format(&note, "%s: %s", table_name, t.notes.items[i]);
+        LIST_ADD(w->notes, note.data);
+    }
+    note_stray_names(w, &used, grid, &t);
+    table_free(&t);
+    strings_free(&used);
+    return status;
+}
+
+/* A line that ends in a backslash goes on in the next. */
+static size_t command_length(const char *start)
+{
+    const char *at = start;
+    while (*at && *at != '\n')
+        at += *at == '\\' && at[1] ? 2 : 1;
+    return (size_t)(at - start);
+}
+
+static void add_shell_line(workload *w, const char *start, size_t length)
+{
+    char *line = copy_bytes(start, length);
+    text expanded = {0}, arguments = {0}, command = {0};
+    expand_shell_line(&expanded, line, w->count);
+    PACK(&arguments, STRING("/bin/sh"), STRING("-c"), BYTES(field_of(&expanded)));
+    add_unmarked(&command, field_of(&expanded));
+    add_job(w, &arguments, &command, (field){"", 0}, &(strings){0});
+    text_free(&expanded);
+    text_free(&arguments);
+    text_free(&command);
+    free(line);
+}
+
+covey_status workload_of_lines(workload *w, const char *lines)
+{
+    for (const char *at = lines; *(at += strspn(at, " \t\n"));) {
+        if (*at == '#') {
+            at += strcspn(at, "\n");
+            continue;
+        }
+        size_t length = command_length(at), kept = length;
+        while (kept > 1 && strchr(" \t", at[kept - 1]) && at[kept - 2] != '\\')
+            kept--;
+        if (length > COMMAND_LIMIT)
+            return FAIL(COVEY_INVALID, "line %d has %zu bytes, and the limit is %d",
+                        line_number(lines, at), length, COMMAND_LIMIT);
+        if (w->count == JOB_LIMIT)
+            return FAIL(COVEY_INVALID, "it has over %d commands, the limit on a run's jobs",
+                        JOB_LIMIT);
+        add_shell_line(w, at, kept);
+        at += length;
+    }
+    return w->count ? COVEY_OK : FAIL(COVEY_INVALID, "it has no commands");
+}
+
+void workload_free(workload *w)
+{
+    text_free(&w->messages);
+    strings_free(&w->notes);
+}

@@ -1,0 +1,99 @@
+#include "cli/cli.h"
+#include "cli/listing.h"
+#include "jobs/common/json.h"
+#include "jobs/run/ledger.h"
+
+#include <stdio.h>
+
+static const char HELP[] =
+    "Usage: covey ps [--json] [DIR]\n"
+    "Show your runs in progress on this machine. With DIR, show the jobs of that run, in progress\n"
+    "or not, with their latest metrics.\n"
+    "\n"
+    "  --json  print a JSON array\n";
+
+static void show_jobs(const char *folder, bool as_json)
+{
+    record r;
+    if (record_open(&r, folder) || print_jobs(&r, as_json))
+        refuse("%s", covey_last_error());
+    text line = {0}, waiting = {0};
+    tally t = record_tally(&r);
+    add_tally(&line, &t);
+    record_add_waiting(&waiting, &r);
+    database_close(&r.database);
+    if (!as_json)
+        printf("%s%s%s\n", text_string(&line), waiting.length ? "; the next waits for " : "",
+               text_string(&waiting));
+    text_free(&line);
+    text_free(&waiting);
+}
+
+static void add_run(text *json, sheet *s, const ledger_run *run)
+{
+    record r;
+    tally t = {0};
+    text jobs = {0}, waiting = {0};
+    if (record_open(&r, run->folder) == COVEY_OK) {
+        t = record_tally(&r);
+        record_add_waiting(&waiting, &r);
+    }
+    database_close(&r.database);
+    add_tally(&jobs, &t);
+    sheet_add(s, "%d", run->owner);
+    sheet_add(s, "%s", run->folder);
+    sheet_add(s, "%s", text_string(&jobs));
+    sheet_add(s, "%s", text_string(&waiting));
+    text_format(json,
+                "%s\n{\"pid\": %d, \"done\": %d, \"running\": %d, \"queued\": %d, \"failed\": %d, "
+                "\"cancelled\": %d",
+                json->length ? "," : "", run->owner, t.done, t.running, t.queued, t.failed,
+                t.cancelled);
+    json_member(json, "dir", run->folder);
+    json_member(json, "waiting", text_string(&waiting));
+    text_add_char(json, '}');
+    text_free(&jobs);
+    text_free(&waiting);
+}
+
+static void show_runs(bool as_json)
+{
+    ledger l = NO_LEDGER;
+    if (ledger_look(&l))
+        refuse("%s", covey_last_error());
+    static const char *const headings[] = {"PID", "DIR", "JOBS", "WAITING FOR"};
+    sheet s = {.columns = LENGTH(headings)};
+    for (int i = 0; i < LENGTH(headings); i++)
+        sheet_add(&s, "%s", headings[i]);
+    text json = {0};
+    for (int i = 0; i < l.others.count; i++)
+        add_run(&json, &s, &l.others.items[i]);
+    if (as_json)
+        printf("[%s\n]\n", text_string(&json));
+    else if (l.others.count)
+        sheet_print(&s);
+    else
+        puts("No runs are in progress. `covey ps DIR` shows one that has ended.");
+    strings_free(&s.cells);
+    text_free(&json);
+    ledger_close(&l);
+}
+
+int ps_main(char **arguments)
+{
+    static const flag flags[] = {{"--json", false}};
+    flag_reader r = {arguments, "ps", HELP, flags, .flag_count = LENGTH(flags)};
+    const char *folder = NULL;
+    bool as_json = false;
+    for (int found; (found = next_flag(&r)) != NO_MORE;) {
+        if (found == OPERAND && folder)
+            refuse("`covey ps` takes one folder, and \"%s\" is a second", r.value);
+        folder = found == OPERAND ? r.value : folder;
+        as_json |= found != OPERAND;
+    }
+    if (folder)
+        show_jobs(folder, as_json);
+    else
+        show_runs(as_json);
+    return 0;
+}

@@ -1,0 +1,158 @@
+#include "cli/request.h"
+
+#include "cli/cli.h"
+#include "cli/input/decode.h"
+#include "jobs/keeper/metrics.h"
+#include "jobs/run/options.h"
+
+#include <stdlib.h>
+
+static const char HELP[] =
+    "Usage: covey run [OPTION]... [--grid NAME=A,B]... [--table FILE] -- COMMAND [ARGUMENT]...\n"
+    "       covey run [OPTION]... --file FILE\n"
+    "Run many jobs, each on a GPU of its own, or on a core where there is no GPU.\n"
+    "\n"
+    "  covey run --grid lr=0.1,0.01 --grid seed=1,2,3 -- python train.py --lr {lr} --seed {seed}\n"
+    "  covey run --file commands.txt --dir runs/a      # the same line again resumes\n"
+    "\n"
+    "Jobs:\n"
+    "  --grid NAME=A,B,...  a job for each value, and each combination; \\, is a plain comma\n"
+    "  --table FILE         a job for each row of a CSV or JSON Lines file; - is standard input\n"
+    "  --file FILE          a job for each line, which /bin/sh runs; - is standard input\n"
+    "COMMAND runs through no shell. In it, {NAME} is the job's value. There and in --file, "
+    "{index}\n"
+    "is the job's position, {seed} its seed, {dir} its folder and {port} a free port. Other "
+    "braces\n"
+    "are left alone.\n"
+    "\n"
+    "What each job gets:\n"
+    "  --gpus N             GPUs (default: 1 if there are any, else 0)\n"
+    "  --gpu-memory SIZE    share GPUs by memory, such as 3GB with CUDA's context; auto measures "
+    "it\n"
+    "  --jobs-per-gpu N     share each GPU among at most N jobs\n"
+    "  --cpus N             cores (default: an equal share)\n"
+    "  --timeout TIME       fail a job after TIME, such as 90, 15m or 2h\n"
+    "  --retries N          run a failed job up to N more times\n"
+    "\n"
+    "The run:\n"
+    "  --max-jobs N         at most N jobs at once (default: what the GPUs hold, or one per core)\n"
+    "  --dir DIR            keep logs and results in DIR, and skip the jobs that are done there\n"
+    "                       (default: a new folder in ./covey-runs)\n"
+    "  --seed N             derive the jobs' seeds from N\n"
+    "  --metric NAME=REGEX  record the first group of each matching line, as in 'loss=loss "
+    "(\\S+)'\n"
+    "  --print              print each job's output when it ends\n"
+    "  --json               print the jobs as a JSON array at the end\n"
+    "  --quiet              show only failures and warnings\n"
+    "  --dry-run            print the commands, and run nothing\n"
+    "\n"
+    "Limits: 1,000,000 jobs, and 100,000 bytes in a command.\n"
+    "Exit status: 0 if every job is done, 1 if any is not, 2 if the run was refused.\n";
+
+enum { GRID, TABLE, LINES, DIR, METRIC, PRINT, JSON, QUIET, DRY_RUN, FIRST_RESOURCE };
+
+static const flag FLAGS[] = {
+    {"--grid", true},     {"--table", true},   {"--file", true},       {"--dir", true},
+    {"--metric", true},   {"--print", false},  {"--json", false},      {"--quiet", false},
+    {"--dry-run", false}, {"--gpus", true},    {"--gpu-memory", true}, {"--jobs-per-gpu", true},
+    {"--cpus", true},     {"--timeout", true}, {"--retries", true},    {"--max-jobs", true},
+    {"--seed", true},
+};
+
+typedef struct sources {
+    axes grid;
+    const char *table, *lines;
+    char **command;
+} sources;
+
+static covey_status add_resource(run_request *request, const char *flag_name, const char *value)
+{
+    char *name = copy_string(flag_name + 2);
+    for (char *dash; (dash = strchr(name, '-'));)
+        *dash = '_';
+    options checked = default_options();
+    covey_status status = options_set(&checked, name, value);
+    PACK(&request->options, STRING(name), STRING(value));
+    free(name);
+    return status;
+}
+
+static covey_status set_once(const char **place, const char *value)
+{
+    if (*place || !*value)
+        return FAIL(COVEY_INVALID, *place ? "may be given only once" : "needs a value");
+    *place = value;
+    return COVEY_OK;
+}
+
+static covey_status take_flag(run_request *request, sources *from, metrics *rules, int which,
+                              const char *value)
+{
+    bool *switches[] = {&request->prints_output, &request->as_json, &request->is_quiet,
+                        &request->is_dry};
+    if (which >= FIRST_RESOURCE)
+        return add_resource(request, FLAGS[which].name, value);
+    if (which >= PRINT) {
+        *switches[which - PRINT] = true;
+        return COVEY_OK;
+    }
+    if (which == METRIC) {
+        PACK(&request->metric_rules, STRING(value));
+        return metrics_add(rules, value);
+    }
+    if (which == GRID)
+        return axes_add(&from->grid, value);
+    return set_once(which == DIR     ? &request->folder
+                    : which == TABLE ? &from->table
+                                     : &from->lines,
+                    value);
+}
+
+static void make_jobs(workload *w, const sources *from)
+{
+    if (from->lines && (from->command || from->table || from->grid.count))
+        refuse("--file has its own commands, so it goes without --grid, --table and a command");
+    if (!from->lines && !from->command)
+        refuse(
+            "there is nothing to run: give a command after --, or --file; see `covey run --help`");
+    const char *path = from->lines ? from->lines : from->table;
+    const char *name = path && equal(path, "-") ? "standard input" : path;
+    text content = {0};
+    if ((path && read_input(&content, path)) ||
+        (from->lines && workload_of_lines(w, text_string(&content))))
+        refuse("%s: %s", name, covey_last_error());
+    if (from->command &&
+        workload_of_command(w, from->command, &from->grid, path ? &content : NULL, name))
+        refuse("%s", covey_last_error());
+    text_free(&content);
+}
+
+void read_request(run_request *request, char **arguments)
+{
+    flag_reader r = {arguments, "run", HELP, FLAGS, .flag_count = LENGTH(FLAGS)};
+    sources from = {0};
+    metrics rules = {0};
+    int found;
+    while ((found = next_flag(&r)) > OPERAND)
+        if (take_flag(request, &from, &rules, found, r.value))
+            refuse("%s %s", FLAGS[found].name, covey_last_error());
+    if (found == OPERAND && equal(r.value, "-") && !r.is_past_flags && !from.lines && !*r.rest)
+        from.lines = r.value;
+    else if (found == OPERAND)
+        from.command = r.rest - 1;
+    for (char **word = r.rest; from.command && !r.is_past_flags && *word; word++)
+        if (equal(*word, "--"))
+            refuse("\"%s\" stands before --, but is no option; does a value need quotes?", r.value);
+    if (request->as_json && request->prints_output)
+        refuse("--json and --print both write to standard output; choose one");
+    make_jobs(&request->workload, &from);
+    axes_free(&from.grid);
+    metrics_free(&rules);
+}
+
+void request_free(run_request *request)
+{
+    workload_free(&request->workload);
+    text_free(&request->options);
+    text_free(&request->metric_rules);
+}

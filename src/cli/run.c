@@ -1,0 +1,239 @@
+/* `covey run` owns a supervisor, as covey.map does, and shows what it says. */
+#include "cli/cli.h"
+#include "cli/input/template.h"
+#include "cli/progress.h"
+#include "cli/request.h"
+#include "jobs/common/clock.h"
+#include "jobs/common/json.h"
+#include "jobs/common/process.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { GRACE_MILLISECONDS = 5000, LONGEST_FINAL_TABLE = 100 };
+
+typedef struct owner {
+    run_request request;
+    text folder;
+    channel supervisor;
+    progress progress;
+    int signal;
+    bool is_open, is_closed, was_refused, was_halted;
+} owner;
+
+typedef struct described_job {
+    const char *label, *command, *config;
+} described_job;
+
+static described_job take_job(field *messages)
+{
+    field message = take_field(messages);
+    take_field(&message);
+    take_field(&message);
+    described_job job = {.label = take_string(&message)};
+    job.command = take_string(&message);
+    job.config = take_string(&message);
+    return job;
+}
+
+static void print_commands(const run_request *request)
+{
+    field messages = field_of(&request->workload.messages);
+    text line = {0};
+    for (int index = 0; messages.length; index++, text_cut(&line, 0)) {
+        described_job job = take_job(&messages);
+        if (request->as_json) {
+            text_format(&line, "%s\n{\"index\": %d, \"config\": %s", index ? "," : "[", index,
+                        job.config);
+            json_member(&line, "command", job.command);
+            text_add_string(&line, messages.length ? "}" : "}\n]\n");
+        } else {
+            text_format(&line, "%s\n", job.command);
+        }
+        fputs(text_string(&line), stdout);
+    }
+    text_free(&line);
+}
+
+static void name_folder(text *folder, const char *given)
+{
+    if (given) {
+        text_add_string(folder, given);
+        while (folder->length > 1 && folder->data[folder->length - 1] == '/')
+            text_cut(folder, folder->length - 1);
+        return;
+    }
+    char stamp[32];
+    struct tm local;
+    strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", localtime_r(&(time_t){time(NULL)}, &local));
+    text_format(folder, "covey-runs/%s-%d", stamp, getpid());
+}
+
+static void send_open(owner *o)
+{
+    /* Absolute, since jobs may change directory. */
+    text path = {0}, rules = {0};
+    char *here = *text_string(&o->folder) == '/' ? NULL : getcwd(NULL, 0);
+    text_format(&path, "%s%s%s", here ? here : "", here ? "/" : "", text_string(&o->folder));
+    free(here);
+    for (field given = field_of(&o->request.metric_rules); given.length;)
+        text_format(&rules, "%s\n", take_string(&given));
+    SEND(&o->supervisor, STRING("open"), BYTES(field_of(&path)), STRING("command"),
+         BYTES(field_of(&rules)), NUMBER(-1), NUMBER(false), NUMBER(false),
+         BYTES(field_of(&o->request.options)), BYTES(field_of(&o->request.metric_rules)));
+    text_free(&path);
+    text_free(&rules);
+}
+
+static void send_jobs(owner *o)
+{
+    workload *w = &o->request.workload;
+    /* The supervisor has read all that was sent, so the list can take the buffer's place. */
+    text_free(&o->supervisor.out);
+    o->supervisor.out = w->messages;
+    w->messages = (text){0};
+    SEND(&o->supervisor, STRING("close"));
+    SEND(&o->supervisor, STRING("go"));
+    if (!o->request.is_quiet)
+        progress_say(&o->progress, "%d job%s in %s", w->count, plural(w->count),
+                     text_string(&o->folder));
+}
+
+static void print_output(owner *o, field ended)
+{
+    take_number(&ended);
+    progress_clear(&o->progress);
+    if (!print_log(text_string(&o->folder), take_number(&ended), &(int64_t){0}))
+        progress_say(&o->progress, "cannot read a job's log: %s", strerror(errno));
+}
+
+static void hear(owner *o, field message)
+{
+    const char *verb = take_string(&message);
+    if (equal(verb, "opened")) {
+        o->is_open = true;
+        if (!o->signal)
+            send_jobs(o);
+    } else if (equal(verb, "refused") || equal(verb, "closed")) {
+        bool has_cause = take_number(&message);
+        if (has_cause)
+            progress_say(&o->progress, "%s", take_string(&message));
+        o->is_closed = equal(verb, "closed");
+        o->was_refused |= !o->is_closed;
+        o->was_halted |= has_cause;
+    } else {
+        if (o->request.prints_output && (equal(verb, "ended") || equal(verb, "skipped")))
+            print_output(o, message);
+        progress_take(&o->progress, verb, message);
+    }
+}
+
+static void interrupt(owner *o, int number)
+{
+    if (!o->signal)
+        progress_say(&o->progress, "stopping the jobs%s",
+                     number == SIGINT ? "; Ctrl-C again kills them at once" : "");
+    SEND(&o->supervisor, STRING("stop"), NUMBER(o->signal ? 0 : GRACE_MILLISECONDS));
+    o->signal = number;
+    o->progress.draw_at = 0;
+}
+
+static void follow(owner *o, int signals)
+{
+    channel *supervisor = &o->supervisor;
+    while (!supervisor->ended && !o->is_closed) {
+        channel_flush(supervisor);
+        struct pollfd ready[] = {{supervisor->fd, channel_events(supervisor), 0},
+                                 {signals, POLLIN, 0}};
+        poll(ready, LENGTH(ready), poll_timeout(progress_draw(&o->progress)));
+        int number = ready[1].revents ? take_signals(signals) : 0;
+        if (number)
+            interrupt(o, number);
+        if (ready[0].revents)
+            channel_receive(supervisor);
+        for (field message; channel_next(supervisor, &message);)
+            hear(o, message);
+    }
+    if (!o->is_closed)
+        progress_say(&o->progress, "the run's supervisor was killed, and its jobs with it");
+}
+
+static void print_results(const owner *o)
+{
+    const run_request *request = &o->request;
+    bool wants_table = !request->is_quiet && !request->prints_output &&
+                       request->workload.count <= LONGEST_FINAL_TABLE;
+    if (!request->as_json && !wants_table)
+        return;
+    record r;
+    if (record_open(&r, text_string(&o->folder)) || print_jobs(&r, request->as_json))
+        say("%s", covey_last_error());
+    database_close(&r.database);
+    fflush(stdout);
+}
+
+static void sum_up(const owner *o, bool is_complete)
+{
+    const progress *p = &o->progress;
+    text line = {0}, folder = {0};
+    add_tally(&line, &p->tally);
+    add_quoted(&folder, field_of(&o->folder));
+    if (p->skipped)
+        text_format(&line, " (%d done before)", p->skipped);
+    if (!is_complete || !o->request.is_quiet)
+        say("%s; for their output: covey logs %s [JOB]", text_string(&line), text_string(&folder));
+    if (!is_complete)
+        say("the same command%s%s runs the jobs that are not done",
+            o->request.folder ? "" : " with --dir ", o->request.folder ? "" : text_string(&folder));
+    text_free(&line);
+    text_free(&folder);
+}
+
+static int supervise(owner *o)
+{
+    name_folder(&o->folder, o->request.folder);
+    for (field messages = field_of(&o->request.workload.messages); messages.length;)
+        LIST_ADD(o->progress.labels, copy_string(take_job(&messages).label));
+    o->progress.is_quiet = o->request.is_quiet;
+    progress_open(&o->progress);
+    int signals = open_signals();
+    pid_t supervisor;
+    if ((o->supervisor.fd = spawn_self(&supervisor, "--supervise")) < 0)
+        refuse("cannot start the supervisor: %s", strerror(errno));
+    send_open(o);
+    follow(o, signals);
+    channel_close(&o->supervisor);
+    waitpid(supervisor, NULL, 0);
+    progress_close(&o->progress);
+    reset_signals();
+    bool is_complete = o->progress.tally.done == o->request.workload.count && !o->was_halted;
+    if (o->is_open) {
+        print_results(o);
+        sum_up(o, is_complete);
+    }
+    /* Dying of the signal tells a calling shell to stop its own loop too. */
+    if (o->signal)
+        raise(o->signal);
+    return o->was_refused ? EXIT_USAGE : is_complete ? 0 : EXIT_JOBS_FAILED;
+}
+
+int run_main(char **arguments)
+{
+    owner o = {0};
+    read_request(&o.request, arguments);
+    for (int i = 0; i < o.request.workload.notes.count; i++)
+        say("%s", o.request.workload.notes.items[i]);
+    int status = 0;
+    if (o.request.is_dry)
+        print_commands(&o.request);
+    else
+        status = supervise(&o);
+    request_free(&o.request);
+    text_free(&o.folder);
+    return status;
+}

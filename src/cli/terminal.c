@@ -1,0 +1,150 @@
+#include "cli/terminal.h"
+
+#include "jobs/common/json.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+static size_t escape_length(const char *data, size_t length)
+{
+    size_t end = 2;
+    if (length < end || data[0] != '\033' || data[1] != '[')
+        return 0;
+    while (end < length && data[end] >= ' ' && data[end] < '@')
+        end++;
+    return end + (end < length);
+}
+
+void add_printable(text *to, const char *data, size_t length)
+{
+    for (size_t i = 0, size; i < length; i += size) {
+        if ((size = escape_length(data + i, length - i)))
+            continue;
+        const unsigned char *bytes = (const unsigned char *)data + i;
+        size = utf8_length(data + i, length - i);
+        if (!size)
+            text_add_char(to, '?');
+        else if (*bytes < ' ' || *bytes == 0x7F || (*bytes == 0xC2 && bytes[1] < 0xA0))
+            text_add_char(to, ' ');
+        else
+            text_add(to, data + i, size);
+        size += !size;
+    }
+}
+
+static size_t without_line_ends(const char *data, size_t length)
+{
+    while (length && (data[length - 1] == '\n' || data[length - 1] == '\r'))
+        length--;
+    return length;
+}
+
+void add_last_lines(text *to, const char *data, size_t length, int count)
+{
+    length = without_line_ends(data, length);
+    size_t start = length;
+    while (start && (data[start - 1] != '\n' || --count))
+        start--;
+    for (size_t end; start < length; start = end + 1) {
+        const char *newline = memchr(data + start, '\n', length - start);
+        end = newline ? (size_t)(newline - data) : length;
+        const char *line = data + start, *stop = line + without_line_ends(line, end - start);
+        const char *restart = memrchr(line, '\r', (size_t)(stop - line));
+        line = restart ? restart + 1 : line;
+        text_add_string(to, "    ");
+        add_printable(to, line, (size_t)(stop - line));
+        text_add_char(to, '\n');
+    }
+}
+
+extent terminal_size(int fd)
+{
+    struct winsize size;
+    if (ioctl(fd, TIOCGWINSZ, &size))
+        return (extent){0};
+    return size.ws_row && size.ws_col ? (extent){size.ws_row, size.ws_col} : (extent){24, 80};
+}
+
+void sheet_add(sheet *s, const char *format, ...)
+{
+    char *raw;
+    text cell = {0};
+    va_list arguments;
+    va_start(arguments, format);
+    if (vasprintf(&raw, format, arguments) >= 0) {
+        add_printable(&cell, raw, strlen(raw));
+        free(raw);
+    }
+    va_end(arguments);
+    LIST_ADD(s->cells, copy_string(text_string(&cell)));
+    text_free(&cell);
+}
+
+static bool starts_character(char byte)
+{
+    return (byte & 0xC0) != 0x80;
+}
+
+static int characters(const char *string)
+{
+    int count = 0;
+    for (; *string; string++)
+        count += starts_character(*string);
+    return count;
+}
+
+static void end_line(text *to, size_t start, int width)
+{
+    while (to->length > start && to->data[to->length - 1] == ' ')
+        text_cut(to, to->length - 1);
+    if (width > 3 && characters(text_string(to) + start) > width) {
+        size_t end = start;
+        for (int kept = 0; (kept += starts_character(to->data[end])) <= width - 3;)
+            end++;
+        text_cut(to, end);
+        text_add_string(to, "...");
+    }
+    text_add_char(to, '\n');
+}
+
+void add_cut_line(text *to, const char *line, int width)
+{
+    size_t start = to->length;
+    add_printable(to, line, strlen(line));
+    end_line(to, start, width);
+}
+
+void sheet_finish(text *to, sheet *s, int width)
+{
+    int *widths = allocate((size_t)s->columns, sizeof *widths);
+    for (int i = s->cells.count - 1; i >= 0; i--) {
+        int *column = &widths[i % s->columns], length = characters(s->cells.items[i]);
+        if (length > *column && (i >= s->columns || *column))
+            *column = length;
+    }
+    size_t start = to->length;
+    for (int i = 0; i < s->cells.count; i++) {
+        int column = i % s->columns;
+        bool is_last = column == s->columns - 1;
+        const char *cell = s->cells.items[i];
+        if (widths[column])
+            text_format(to, "%s%*s", cell, is_last ? 0 : widths[column] - characters(cell) + 2, "");
+        if (is_last) {
+            end_line(to, start, width);
+            start = to->length;
+        }
+    }
+    free(widths);
+    strings_free(&s->cells);
+}
+
+void sheet_print(sheet *s)
+{
+    text lines = {0};
+    sheet_finish(&lines, s, terminal_size(STDOUT_FILENO).columns);
+    fputs(text_string(&lines), stdout);
+    text_free(&lines);
+}

@@ -1,0 +1,22 @@
+# What both the command and the Python package need: keepers and shared memory.
+file(GLOB shared_sources CONFIGURE_DEPENDS common/*.c keeper/*.c)
+add_library(keeper_objects OBJECT ${shared_sources} ../base/error.c ../base/machine.c)
+target_include_directories(keeper_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(keeper_objects PUBLIC m ${CMAKE_DL_LIBS})
+
+add_library(covey_jobs MODULE segment.c ../population/range.c)
+target_link_libraries(covey_jobs PRIVATE keeper_objects)
+# Its copy of the error message must not be confused with libcovey's.
+target_link_options(covey_jobs PRIVATE "LINKER:-Bsymbolic")
+
+# Static where possible, so that the command runs on a machine without SQLite.
+find_path(SQLITE_HEADERS sqlite3.h)
+find_library(SQLITE NAMES libsqlite3.a sqlite3)
+if(NOT SQLITE_HEADERS OR NOT SQLITE)
+  message(FATAL_ERROR "covey needs SQLite's development files: libsqlite3-dev, or sqlite-devel")
+endif()
+
+file(GLOB supervisor_sources CONFIGURE_DEPENDS devices/*.c run/*.c supervisor/*.c)
+add_library(supervisor_objects OBJECT ${supervisor_sources} placement.c)
+target_include_directories(supervisor_objects SYSTEM PUBLIC ${SQLITE_HEADERS})
+target_link_libraries(supervisor_objects PUBLIC ${SQLITE} keeper_objects Threads::Threads)

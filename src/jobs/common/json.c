@@ -1,0 +1,87 @@
+#include "jobs/common/json.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+size_t utf8_length(const char *data, size_t available)
+{
+    const unsigned char *bytes = (const unsigned char *)data;
+    if (bytes[0] < 0x80)
+        return 1;
+    size_t length = bytes[0] >= 0xF0 ? 4 : bytes[0] >= 0xE0 ? 3 : 2;
+    if (bytes[0] < 0xC2 || bytes[0] > 0xF4 || length > available)
+        return 0;
+    unsigned code = bytes[0] & (0x7FU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xC0) != 0x80)
+            return 0;
+        code = code << 6 | (bytes[i] & 0x3FU);
+    }
+    static const unsigned smallest[] = {0, 0, 0x80, 0x800, 0x10000};
+    bool is_surrogate = code >= 0xD800 && code < 0xE000;
+    return code < smallest[length] || code > 0x10FFFF || is_surrogate ? 0 : length;
+}
+
+void json_string(text *to, const char *data, size_t length)
+{
+    text_add_char(to, '"');
+    for (size_t i = 0, size; i < length; i += size ? size : 1) {
+        size = utf8_length(data + i, length - i);
+        if (!size)
+            text_add_string(to, "\\ufffd");
+        else if (data[i] == '"' || data[i] == '\\')
+            text_format(to, "\\%c", data[i]);
+        else if (data[i] == '\n')
+            text_add_string(to, "\\n");
+        else if ((unsigned char)data[i] < ' ')
+            text_format(to, "\\u%04x", data[i]);
+        else
+            text_add(to, data + i, size);
+    }
+    text_add_char(to, '"');
+}
+
+void json_number(text *to, double number)
+{
+    if (!isfinite(number)) {
+        text_add_string(to, isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity");
+        return;
+    }
+    char digits[32];
+    for (int precision = 15; precision <= 17; precision++) {
+        snprintf(digits, sizeof digits, "%.*g", precision, number);
+        if (strtod(digits, NULL) == number)
+            break;
+    }
+    text_add_string(to, digits);
+}
+
+void json_strict(text *to, const char *json)
+{
+    for (bool in_string = false; *json;) {
+        size_t length = *json == '\\' && json[1] ? 2 : 1;
+        in_string ^= *json == '"';
+        if (in_string || !(*json == 'N' || json[*json == '-'] == 'I')) {
+            text_add(to, json, length);
+        } else {
+            length = strcspn(json, ",]}");
+            text_add_string(to, "null");
+        }
+        json += length;
+    }
+}
+
+void json_key(text *to, const char *name)
+{
+    if (to->length && to->data[to->length - 1] != '{')
+        text_add_string(to, ", ");
+    json_string(to, name, strlen(name));
+    text_add_string(to, ": ");
+}
+
+void json_member(text *to, const char *name, const char *string)
+{
+    json_key(to, name);
+    json_string(to, string, strlen(string));
+}

@@ -1,0 +1,65 @@
+#include "jobs/common/memory.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static void *checked(void *block)
+{
+    if (block)
+        return block;
+    fputs("covey: out of memory\n", stderr);
+    _exit(1);
+}
+
+void *allocate(size_t count, size_t size)
+{
+    return checked(calloc(count ? count : 1, size));
+}
+
+void *reallocate(void *block, size_t size)
+{
+    return checked(realloc(block, size));
+}
+
+char *copy_bytes(const char *data, size_t length)
+{
+    char *copy = allocate(length + 1, 1);
+    return length ? memcpy(copy, data, length) : copy;
+}
+
+char *copy_string(const char *string)
+{
+    return copy_bytes(string, strlen(string));
+}
+
+void *list_grown(void *items, int count, int *capacity, size_t size)
+{
+    if (items && count < *capacity)
+        return items;
+    *capacity = count + count / 2 + 8;
+    return reallocate(items, (size_t)*capacity * size);
+}
+
+void list_close_gap(void *items, int *count, int index, size_t size)
+{
+    char *gap = (char *)items + (size_t)index * size;
+    memmove(gap, gap + size, (size_t)(--*count - index) * size);
+}
+
+void strings_free(strings *list)
+{
+    for (int i = 0; i < list->count; i++)
+        free(list->items[i]);
+    free(list->items);
+    *list = (strings){0};
+}
+
+int strings_find(const strings *list, const char *wanted)
+{
+    for (int i = 0; i < list->count; i++)
+        if (strcmp(list->items[i], wanted) == 0)
+            return i;
+    return -1;
+}

@@ -1,0 +1,47 @@
+/* Processes and their descendants, as /proc shows them. */
+#pragma once
+
+#include "jobs/common/memory.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+typedef LIST(pid_t) pids;
+bool is_among(const pids *list, pid_t pid); /* the list may be NULL */
+
+bool process_is_alive(pid_t pid); /* a zombie is not */
+/* Adds the process and its ancestors. */
+void process_lineage(pids *lineage, pid_t pid);
+/* A descriptor that is readable once the process has ended; -1 before Linux 5.3. The end of a
+ * socket is not enough, since the process's forked children keep it open. */
+int watch_process(pid_t pid);
+/* Identifies this process's view of process ids; 0 if unknown. */
+int64_t pid_namespace(void);
+bool is_host_pid_namespace(void);
+
+/* Signals this process's descendants, except the children in `spared` and theirs. Gives the number
+ * that were alive. */
+int signal_descendants(int signal, const pids *spared);
+/* Kills and reaps them. The caller must be a subreaper, or orphans escape. */
+void end_descendants(const pids *spared);
+
+/* Bytes that neither a file nor shared memory backs, with forked pages divided among their users.
+ */
+int64_t descendants_memory(void);
+/* How many processes the kernel has killed for want of memory since boot. */
+int64_t kernel_memory_kills(void);
+
+/* Starts this program again as `covey VERB`, in a session of its own, with a socket as descriptor
+ * PEER_FD. Gives the socket's other end, or -1 with errno set. */
+enum { PEER_FD = 3 };
+int spawn_self(pid_t *pid, const char *verb);
+
+const char *signal_name(int number);
+
+/* Blocks the signals that ask a process to end, and SIGCHLD, and gives a signalfd for them. */
+int open_signals(void);
+/* Empties it. Gives the last signal that asked for an end, or 0. */
+int take_signals(int fd);
+/* Gives a job every signal's default action, whatever its ancestors ignored or blocked. */
+void reset_signals(void);

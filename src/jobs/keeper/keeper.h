@@ -1,0 +1,29 @@
+/* A keeper runs one job at a time as its child. It is a subreaper, so every process that the job
+ * starts stays its descendant, however it detaches; and it is a process of its own, so the job
+ * ends even if the supervisor is killed. It serves job after job, which saves a fork for each.
+ *
+ * From the supervisor:  metrics RULES
+ *                       launch LOG NOTE VARIABLES PAYLOAD
+ *                       stop GRACE_MS
+ * To the supervisor:    ready PID
+ *                       report STEP METRICS
+ *                       memory BYTES
+ *                       gone START_ERRNO WAIT_STATUS WAS_STOPPED PEAK_BYTES LOG_ERRNO TAIL */
+#pragma once
+
+#include "jobs/common/wire.h"
+#include "jobs/keeper/metrics.h"
+#include "jobs/private.h"
+
+struct covey_keeper {
+    channel supervisor;
+    pid_t pid;
+    int signals;
+    int pipe[2];
+    bool must_leave;
+    metrics metrics;
+    text launch; /* the fields after the verb */
+};
+
+/* The keeper of commands: `covey --keep`. */
+int keeper_main(void);

@@ -1,0 +1,64 @@
+#include "jobs/keeper/output.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+enum { TAIL_SIZE = 16 << 10, LONGEST_LINE = 64 << 10 };
+
+static void write_log(output *o, const char *data, size_t length)
+{
+    if (o->file < 0 && !o->error)
+        o->file = open(o->path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    if (!o->error && (o->file < 0 || !write_all(o->file, data, length)))
+        o->error = errno;
+}
+
+static void end_line(output *o)
+{
+    text found = {0};
+    if (o->line.length)
+        metrics_find(&found, o->metrics, o->line.data, o->line.length);
+    if (found.length)
+        SEND(o->supervisor, STRING("report"), STRING(""), BYTES(field_of(&found)));
+    text_free(&found);
+    text_cut(&o->line, 0);
+}
+
+static void keep_tail(output *o, size_t slack)
+{
+    if (o->tail.length > TAIL_SIZE + slack)
+        text_drop_front(&o->tail, o->tail.length - TAIL_SIZE);
+}
+
+void output_add(output *o, const char *data, size_t length)
+{
+    write_log(o, data, length);
+    text_add(&o->tail, data, length);
+    keep_tail(o, TAIL_SIZE);
+    for (size_t i = 0; o->metrics->count && i < length; i++) {
+        /* Progress bars end their lines with a carriage return. */
+        if (data[i] == '\n' || data[i] == '\r')
+            end_line(o);
+        else if (o->line.length < LONGEST_LINE)
+            text_add_char(&o->line, data[i]);
+    }
+}
+
+void output_note(output *o, const char *note)
+{
+    text line = {0};
+    bool is_mid_line = o->tail.length && o->tail.data[o->tail.length - 1] != '\n';
+    text_format(&line, "%scovey: %s\n", is_mid_line ? "\n" : "", note);
+    write_log(o, line.data, line.length);
+    text_free(&line);
+}
+
+void output_finish(output *o)
+{
+    end_line(o);
+    text_free(&o->line);
+    keep_tail(o, 0);
+    if (o->file >= 0 && close(o->file) && !o->error)
+        o->error = errno;
+}

@@ -1,0 +1,51 @@
+/* What libcovey_jobs exports to covey's own Python package. Unlike covey.h, it promises nothing.
+ * The first two groups run in the user's process, and return their errors. */
+#pragma once
+
+#include "covey.h"
+
+#include <sys/types.h>
+
+/* ---- Shared memory: anonymous files, which vanish with their last user ---- */
+
+COVEY_API covey_status covey_segment_create(int *fd);
+/* Writes at the first page boundary past the end. One thread at a time. */
+COVEY_API covey_status covey_segment_append(int64_t *offset, int fd, const void *data,
+                                            int64_t size);
+/* Gives the pages back; nobody may read them again. */
+COVEY_API void covey_segment_discard(int fd, int64_t offset, int64_t size);
+/* For the creator, whose writes everyone sees. */
+COVEY_API covey_status covey_segment_map(void **address, int fd, int64_t offset, int64_t size);
+/* For a job, whose writes stay its own. `inode` guards against a descriptor that was reused. */
+COVEY_API covey_status covey_segment_attach(void **address, pid_t creator, int fd, uint64_t inode,
+                                            int64_t offset, int64_t size);
+COVEY_API void covey_segment_unmap(void *address, int64_t size);
+COVEY_API bool covey_segment_holds(int fd, int64_t offset, const void *data, int64_t size);
+
+/* ---- Search ranges ---- */
+
+typedef enum covey_scale { COVEY_UNIFORM, COVEY_LOG_UNIFORM, COVEY_INTEGER } covey_scale;
+
+COVEY_API covey_status covey_range_check(covey_scale scale, double low, double high);
+/* Draw number `index` of the stream that `seed` and `name` select. Both ends are included. */
+COVEY_API double covey_range_draw(covey_scale scale, double low, double high, uint64_t seed,
+                                  const char *name, int64_t index);
+
+/* ---- The Python server and its keepers, which fork through Python so that it stays sound ---- */
+
+/* Waits for a supervisor to ask for a keeper, and gives the socket that the keeper must serve; -1
+ * once the owner has gone. Meanwhile it ends whatever a killed keeper left behind. */
+COVEY_API int covey_server_next(int socket, pid_t owner);
+COVEY_API void covey_server_forked(pid_t child);
+
+typedef struct covey_keeper covey_keeper;
+
+COVEY_API covey_keeper *covey_keeper_open(int socket);
+/* Waits for the next job. False once the supervisor has gone. */
+COVEY_API bool covey_keeper_next(covey_keeper *keeper);
+/* In the forked child: takes on the job's output and process group, and gives its "launch". */
+COVEY_API const char *covey_keeper_enter(covey_keeper *keeper, int64_t *length);
+/* In the parent: returns when the job's last process has gone. `child` is -errno if fork failed. */
+COVEY_API void covey_keeper_watch(covey_keeper *keeper, pid_t child);
+
+COVEY_API const char *covey_jobs_error(void);

@@ -1,0 +1,183 @@
+#include "jobs/run/database.h"
+
+#include "jobs/run/folder.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { APPLICATION_ID = 0x436F7679 /* "Covy" */, BUSY_MILLISECONDS = 30 * 1000 };
+
+static const char SCHEMA[] =
+    "CREATE TABLE run (kind TEXT NOT NULL, function TEXT NOT NULL, seed INTEGER NOT NULL,"
+    " waiting TEXT);"
+    "CREATE TABLE jobs (id INTEGER PRIMARY KEY, key BLOB NOT NULL, position INTEGER,"
+    " label TEXT NOT NULL, command TEXT NOT NULL, config TEXT NOT NULL, seed INTEGER NOT NULL,"
+    " state TEXT NOT NULL,"
+    " attempts INTEGER NOT NULL DEFAULT 0, devices TEXT, started REAL, ended REAL,"
+    " exit_code INTEGER, signal INTEGER, message TEXT, result_bytes INTEGER);"
+    "CREATE INDEX jobs_by_key ON jobs (key, position);"
+    "CREATE TABLE reports (job INTEGER NOT NULL, number INTEGER NOT NULL, step INTEGER,"
+    " name TEXT NOT NULL, value TEXT NOT NULL);"
+    "CREATE INDEX reports_by_job ON reports (job);";
+
+static bool check(database *d, int status)
+{
+    if (status == SQLITE_OK || status == SQLITE_ROW || status == SQLITE_DONE)
+        return true;
+    int cause = sqlite3_system_errno(d->handle);
+    bool has_cause = cause && (status == SQLITE_IOERR || status == SQLITE_CANTOPEN);
+    if (!*d->failure)
+        snprintf(d->failure, sizeof d->failure, "cannot %s %.200s: %s",
+                 d->is_writer ? "write" : "read", d->path,
+                 has_cause ? strerror(cause) : sqlite3_errmsg(d->handle));
+    return false;
+}
+
+void database_execute(database *d, const char *sql)
+{
+    if (!*d->failure)
+        check(d, sqlite3_exec(d->handle, sql, NULL, NULL, NULL));
+}
+
+static sqlite3_stmt *statement_for(database *d, const char *sql)
+{
+    for (int i = 0; i < d->statements.count; i++)
+        if (d->statements.items[i].sql == sql)
+            return d->statements.items[i].statement;
+    sqlite3_stmt *statement = NULL;
+    if (check(d, sqlite3_prepare_v2(d->handle, sql, -1, &statement, NULL)))
+        LIST_ADD(d->statements, (prepared){sql, statement});
+    return statement;
+}
+
+static int bind_value(sqlite3_stmt *query, int place, const sql_value *value)
+{
+    int length = (int)value->bytes.length;
+    switch (value->type) {
+    case SQLITE_INTEGER:
+        return sqlite3_bind_int64(query, place, value->integer);
+    case SQLITE_FLOAT:
+        return sqlite3_bind_double(query, place, value->real);
+    case SQLITE_TEXT:
+        return sqlite3_bind_text(query, place, value->bytes.data, length, SQLITE_STATIC);
+    default:
+        return sqlite3_bind_blob(query, place, value->bytes.data, length, SQLITE_STATIC);
+    }
+}
+
+sqlite3_stmt *database_query(database *d, const char *sql, const sql_value *values, int count)
+{
+    sqlite3_stmt *query = *d->failure ? NULL : statement_for(d, sql);
+    for (int i = 0; query && i < count; i++)
+        check(d, bind_value(query, i + 1, &values[i]));
+    return query;
+}
+
+bool database_row(database *d, sqlite3_stmt *query)
+{
+    int status = *d->failure ? SQLITE_DONE : sqlite3_step(query);
+    if (status == SQLITE_ROW)
+        return true;
+    check(d, status);
+    sqlite3_reset(query);
+    return false;
+}
+
+void database_finish(database *d, sqlite3_stmt *query)
+{
+    while (database_row(d, query))
+        continue;
+}
+
+const char *column_string(sqlite3_stmt *query, int column)
+{
+    const char *string = (const char *)sqlite3_column_text(query, column);
+    return string ? string : "";
+}
+
+static int64_t single_number(database *d, const char *sql)
+{
+    int64_t number = 0;
+    for (sqlite3_stmt *query = database_query(d, sql, NULL, 0); database_row(d, query);)
+        number = sqlite3_column_int64(query, 0);
+    return number;
+}
+
+static void prepare_to_write(database *d, const char *folder, bool is_new)
+{
+    /* A write-ahead log needs shared memory, which two hosts do not have. */
+    database_execute(d, folder_is_local(folder)
+                            ? "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+                            : "PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL");
+    if (!is_new)
+        return;
+    text sql = {0};
+    text_format(&sql, "BEGIN; %s PRAGMA application_id = %d; PRAGMA user_version = %d; COMMIT",
+                SCHEMA, APPLICATION_ID, RUN_FORMAT);
+    database_execute(d, text_string(&sql));
+    text_free(&sql);
+}
+
+covey_status database_open(database *d, const char *folder, bool is_writer)
+{
+    text path = {0};
+    folder_path(&path, folder, "run.db");
+    *d = (database){.path = path.data};
+    if (!is_writer && access(d->path, F_OK))
+        return FAIL(COVEY_INVALID, "%.200s is not the folder of a run: it has no run.db", folder);
+    /* A reader may have to finish what a killed writer left in the journal. */
+    int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX | (is_writer ? SQLITE_OPEN_CREATE : 0);
+    if (check(d, sqlite3_open_v2(d->path, &d->handle, flags, NULL)))
+        sqlite3_busy_timeout(d->handle, BUSY_MILLISECONDS);
+    bool is_new = !single_number(d, "SELECT count(*) FROM sqlite_master");
+    int64_t application = single_number(d, "PRAGMA application_id");
+    int64_t format = single_number(d, "PRAGMA user_version");
+    if (*d->failure)
+        return FAIL(COVEY_SYSTEM, "%s", d->failure);
+    if (is_new ? !is_writer : application != APPLICATION_ID)
+        return FAIL(COVEY_INVALID, "%.200s is not the record of a covey run", d->path);
+    if (format > RUN_FORMAT)
+        return FAIL(COVEY_INVALID,
+                    "%.200s has format %d, and this covey reads up to %d; upgrade it", d->path,
+                    (int)format, RUN_FORMAT);
+    d->is_writer = is_writer;
+    if (is_writer)
+        prepare_to_write(d, folder, is_new);
+    return *d->failure ? FAIL(COVEY_SYSTEM, "%s", d->failure) : COVEY_OK;
+}
+
+void database_begin(database *d)
+{
+    if (!*d->failure && sqlite3_get_autocommit(d->handle))
+        database_finish(d, database_query(d, "BEGIN IMMEDIATE", NULL, 0));
+}
+
+bool database_commit(database *d)
+{
+    if (*d->failure || sqlite3_get_autocommit(d->handle))
+        return false;
+    database_finish(d, database_query(d, "COMMIT", NULL, 0));
+    return true;
+}
+
+void database_sync(database *d)
+{
+    database_execute(d, "PRAGMA wal_checkpoint(PASSIVE)");
+}
+
+void database_close(database *d)
+{
+    for (int i = 0; i < d->statements.count; i++)
+        sqlite3_finalize(d->statements.items[i].statement);
+    if (d->is_writer) {
+        /* One plain file opens anywhere, even read-only. A reader may prevent it, harmlessly. */
+        sqlite3_busy_timeout(d->handle, 200);
+        sqlite3_exec(d->handle, "ROLLBACK", NULL, NULL, NULL);
+        sqlite3_exec(d->handle, "PRAGMA journal_mode = DELETE", NULL, NULL, NULL);
+    }
+    sqlite3_close(d->handle);
+    free(d->statements.items);
+    free(d->path);
+    *d = (database){0};
+}

@@ -1,0 +1,56 @@
+/* run.db: its format, and a thin layer over SQLite. After an error every call does nothing, so a
+ * caller makes many and checks once. docs/file-format.md describes the tables. */
+#pragma once
+
+#include "base/error.h"
+#include "jobs/common/wire.h"
+
+#include <sqlite3.h>
+
+enum { RUN_FORMAT = 1 };
+
+typedef struct prepared {
+    const char *sql;
+    sqlite3_stmt *statement;
+} prepared;
+
+typedef struct database {
+    sqlite3 *handle;
+    char *path;
+    LIST(prepared) statements;
+    bool is_writer;
+    char failure[MESSAGE_SIZE];
+} database;
+
+typedef struct sql_value {
+    int type; /* one of SQLite's */
+    int64_t integer;
+    double real;
+    field bytes;
+} sql_value;
+
+#define SQL_INTEGER(value) ((sql_value){SQLITE_INTEGER, .integer = (int64_t)(value)})
+#define SQL_REAL(value) ((sql_value){SQLITE_FLOAT, .real = (value)})
+#define SQL_TEXT(string) ((sql_value){SQLITE_TEXT, .bytes = wire_string(string).bytes})
+#define SQL_BLOB(from) ((sql_value){SQLITE_BLOB, .bytes = (from)})
+
+/* A writer must hold the folder's lock. Close the database even if this fails. */
+covey_status database_open(database *d, const char *folder, bool is_writer);
+void database_close(database *d);
+
+/* `sql` must be a literal, whose address names the prepared statement. The bytes of the values must
+ * last until its rows have been read; read them all. */
+sqlite3_stmt *database_query(database *d, const char *sql, const sql_value *values, int count);
+bool database_row(database *d, sqlite3_stmt *query);
+void database_finish(database *d, sqlite3_stmt *query);
+#define QUERY(d, sql, ...)                                                                         \
+    database_query(d, sql, (sql_value[]){__VA_ARGS__}, LENGTH(((sql_value[]){__VA_ARGS__})))
+#define EXECUTE(d, ...) database_finish(d, QUERY(d, __VA_ARGS__))
+void database_execute(database *d, const char *sql);
+
+const char *column_string(sqlite3_stmt *query, int column); /* "" for NULL */
+
+/* What is committed survives any kill; what is synced survives a power cut too. */
+void database_begin(database *d);
+bool database_commit(database *d); /* false if there was nothing to commit */
+void database_sync(database *d);

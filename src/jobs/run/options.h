@@ -1,0 +1,18 @@
+/* What a run asks for each job: the options of covey.map, and the flags of `covey run`. */
+#pragma once
+
+#include "covey.h"
+
+enum { JOB_LIMIT = 1000 * 1000, COMMAND_LIMIT = 100 * 1000, CONCURRENCY_LIMIT = 4096 };
+
+/* Zero where the user said nothing, unless noted. */
+typedef struct options {
+    int64_t gpus, seed; /* or UNKNOWN */
+    int64_t gpu_memory, jobs_per_gpu, cpus, max_jobs, retries;
+    bool measures_memory;
+    double timeout;
+} options;
+
+options default_options(void);
+/* The error continues a sentence that begins with the option's name. */
+covey_status options_set(options *o, const char *name, const char *value);

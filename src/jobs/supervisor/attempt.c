@@ -1,0 +1,174 @@
+/* An attempt's life, from its launch until its last process has gone. */
+#include "base/arithmetic.h"
+#include "jobs/run/folder.h"
+#include "jobs/supervisor/state.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* A process that is stuck in a driver outlasts SIGKILL, and must not hold the run for ever. */
+static const double KILL_PATIENCE = 10;
+/* Memory that is not back by then counts as another program's. */
+static const double DRAIN_PATIENCE = 10;
+
+void free_attempt(attempt *a)
+{
+    text_free(&a->outcome.message);
+    text_free(&a->outcome.trace);
+    text_free(&a->outcome.details);
+    free(a->seats.items);
+    free(a);
+}
+
+static void end_attempt(supervisor *s, attempt *a, const remains *r)
+{
+    text dir = {0};
+    if (!a->keeps_folder && !s->runs_python)
+        rmdir(folder_job_path(&dir, s->folder, JOB_FOLDER, job_of(s, a)->id));
+    text_free(&dir);
+    a->phase = DRAINING;
+    a->deadline = now() + DRAIN_PATIENCE;
+    conclude(s, a, r);
+    s->recent_peaks[s->ended++ % RECENT_JOBS] = a->host_peak;
+}
+
+static void abandon(supervisor *s, attempt *a, const char *mishap)
+{
+    if (a->keeper)
+        dismiss_keeper(a->keeper);
+    a->keeper = NULL;
+    end_attempt(s, a, &(remains){.mishap = mishap, .was_stopped = true, .tail = NO_BYTES});
+}
+
+/* What a killed keeper left has become this process's, or the Python server's. */
+static void end_orphans(const supervisor *s)
+{
+    pids spared = {0};
+    for (int i = 0; i < s->idle_keepers.count; i++)
+        LIST_ADD(spared, s->idle_keepers.items[i]->pid);
+    for (int i = 0; i < s->attempts.count; i++)
+        if (s->attempts.items[i]->keeper)
+            LIST_ADD(spared, s->attempts.items[i]->keeper->pid);
+    end_descendants(&spared);
+    free(spared.items);
+}
+
+void stop_attempt(supervisor *s, attempt *a, stop_cause cause, double grace)
+{
+    if (a->phase == DRAINING)
+        return;
+    bool is_first = !a->stopped;
+    if (is_first || (cause == CANCELLED && a->stopped != INTERRUPTED))
+        a->stopped = cause;
+    /* A Python server that is still importing would keep the run waiting for seconds. */
+    if (!a->keeper || (s->runs_python && !a->keeper->is_ready)) {
+        abandon(s, a, "never started");
+    } else if (is_first || now() + grace + KILL_PATIENCE < a->deadline) {
+        a->deadline = now() + grace + KILL_PATIENCE;
+        SEND(&a->keeper->channel, STRING("stop"), NUMBER(grace * 1e3));
+    }
+}
+
+void meet_deadline(supervisor *s, attempt *a)
+{
+    a->deadline = NEVER;
+    if (a->phase == DRAINING) {
+        a->seats.count = 0;
+        schedule_now(s);
+    } else if (a->stopped) {
+        abandon(s, a, "could not be killed");
+    } else {
+        stop_attempt(s, a, a->outcome.kind ? LINGERED : TIMED_OUT, STOP_GRACE);
+    }
+}
+
+void take_report(supervisor *s, attempt *a, field report)
+{
+    const char *step = take_string(&report);
+    field metrics = take_field(&report);
+    store_report(&s->store, job_of(s, a)->id, a->reports++, step, metrics);
+    SEND(&s->owner, STRING("report"), NUMBER(a->index), STRING(step), BYTES(metrics));
+    if (a->is_measured && a->reports == 1)
+        schedule_now(s);
+}
+
+void take_outcome(supervisor *s, attempt *a, field message)
+{
+    outcome *o = &a->outcome;
+    const char *kind = take_string(&message);
+    if (o->kind)
+        return;
+    o->kind = equal(kind, "returned") ? RETURNED : equal(kind, "raised") ? RAISED : COULD_NOT_SAVE;
+    o->result_bytes = take_number(&message);
+    int64_t allocated = take_number(&message);
+    text *parts[] = {&o->message, &o->trace, &o->details};
+    for (int i = 0; i < LENGTH(parts); i++) {
+        field part = take_field(&message);
+        text_add(parts[i], part.data, part.length);
+    }
+    /* The last chance to read what the job holds. */
+    if (s->options.measures_memory)
+        survey_machine(s);
+    if (allocated > 0)
+        note_gpu_use(a, allocated + CONTEXT_MEMORY);
+    if (!a->stopped)
+        a->deadline = now() + STOP_GRACE;
+}
+
+static void take_gone(supervisor *s, attempt *a, field message)
+{
+    int start_error = (int)take_number(&message);
+    remains r = {.status = (int)take_number(&message)};
+    r.was_stopped = take_number(&message);
+    r.peak_memory = take_number(&message);
+    int log_error = (int)take_number(&message);
+    r.tail = take_field(&message);
+    text mishap = {0};
+    if (start_error) {
+        text_format(&mishap, "could not be started: %s", strerror(start_error));
+        r.mishap = mishap.data;
+    }
+    if (log_error) {
+        halt(s, COVEY_SYSTEM, "cannot write the log of job %" PRId64 " in %.150s: %s",
+             job_of(s, a)->id, s->folder, strerror(log_error));
+        r.was_stopped = true; /* since a command's output may be its result */
+    }
+    LIST_ADD(s->idle_keepers, a->keeper);
+    a->keeper = NULL;
+    end_attempt(s, a, &r);
+    text_free(&mishap);
+}
+
+static void take_ready(supervisor *s, attempt *a, field message)
+{
+    a->keeper->pid = (pid_t)take_number(&message);
+    a->keeper->is_ready = true;
+    if (s->options.timeout > 0 && !a->outcome.kind && !a->stopped)
+        a->deadline = now() + s->options.timeout;
+    if (a->cards)
+        schedule_now(s); /* for the ledger to name the keeper */
+}
+
+void hear_keeper(supervisor *s, attempt *a)
+{
+    for (field message; a->keeper && channel_next(&a->keeper->channel, &message);) {
+        const char *verb = take_string(&message);
+        if (equal(verb, "ready")) {
+            take_ready(s, a, message);
+        } else if (equal(verb, "report")) {
+            take_report(s, a, message);
+        } else if (equal(verb, "memory")) {
+            a->host_use = take_number(&message);
+            a->host_peak = max64(a->host_peak, a->host_use);
+        } else if (equal(verb, "gone")) {
+            take_gone(s, a, message);
+        }
+    }
+    if (a->keeper && a->keeper->channel.ended && !a->keeper->is_ready)
+        halt(s, COVEY_SYSTEM, "the process that starts jobs has ended");
+    if (a->keeper && a->keeper->channel.ended) {
+        abandon(s, a, "lost the covey process that watched it, which was killed");
+        end_orphans(s);
+    }
+}

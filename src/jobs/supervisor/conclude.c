@@ -1,0 +1,226 @@
+/* Decides what the end of an attempt means: done, failed, or another try. */
+#include "base/arithmetic.h"
+#include "jobs/supervisor/state.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { LONE_SHORTAGE_LIMIT = 3, BLAME_LIMIT = 3, SHELL_SIGNAL_BASE = 128 };
+
+static const char *const GPU_SHORTAGES[] = {"CUDA out of memory",
+                                            "CUDA error: out of memory",
+                                            "CUDA_ERROR_OUT_OF_MEMORY",
+                                            "cudaErrorMemoryAllocation",
+                                            "CUBLAS_STATUS_ALLOC_FAILED",
+                                            "CUBLAS_STATUS_NOT_INITIALIZED",
+                                            "CUDNN_STATUS_ALLOC_FAILED",
+                                            "RESOURCE_EXHAUSTED: Out of memory",
+                                            "OOM when allocating tensor",
+                                            "torch.OutOfMemoryError",
+                                            NULL};
+static const char *const HOST_SHORTAGES[] = {"DefaultCPUAllocator: can't allocate memory",
+                                             "MemoryError: Unable to allocate", "\nMemoryError",
+                                             "std::bad_alloc", NULL};
+/* What PyTorch says when a DataLoader's worker or a rank is the kernel's victim. */
+static const char *const KILLED_CHILDREN[] = {"signal: Killed", "signal SIGKILL", NULL};
+static const char *const CARD_FAULTS[] = {"uncorrectable ECC error",
+                                          "uncorrectable NVLink error",
+                                          "busy or unavailable",
+                                          "No CUDA GPUs are available",
+                                          "CUDA unknown error",
+                                          "CUDA error: unknown error",
+                                          "GPU is lost",
+                                          "fallen off the bus",
+                                          NULL};
+
+static const char *mention(field evidence, const char *const *phrases)
+{
+    for (; *phrases; phrases++)
+        if (memmem(evidence.data, evidence.length, *phrases, strlen(*phrases)))
+            return *phrases;
+    return NULL;
+}
+
+static void describe_failure(text *message, const supervisor *s, const attempt *a, const remains *r)
+{
+    if (a->stopped == TIMED_OUT && r->was_stopped)
+        text_format(message, "timed out after %s", duration_words(s->options.timeout).string);
+    else if (a->outcome.kind == RAISED)
+        text_add_string(message, text_string(&a->outcome.message));
+    else if (r->mishap)
+        text_add_string(message, r->mishap);
+    else if (WIFSIGNALED(r->status))
+        text_format(message, "killed by signal %d (%s)", WTERMSIG(r->status),
+                    signal_name(WTERMSIG(r->status)));
+    else if (r->was_stopped)
+        text_add_string(message, "was told to stop by another program");
+    else
+        text_format(message, "exited with status %d%s", WEXITSTATUS(r->status),
+                    s->runs_python ? " and no result" : "");
+}
+
+static bool met_lost_card(const supervisor *s, const attempt *a, text *message)
+{
+    for (int i = 0; i < a->seats.count; i++)
+        if (s->cards.list.items[a->seats.items[i].card].is_lost) {
+            text_cut(message, 0);
+            text_format(message, "GPU %d was lost", a->seats.items[i].card);
+            return true;
+        }
+    return false;
+}
+
+static void set_trouble(supervisor *s, card_set set, const char *trouble)
+{
+    for (int i = 0; i < s->cards.list.count; i++)
+        if (has_card(set, i) && !s->cards.list.items[i].is_lost)
+            s->cards.list.items[i].trouble = trouble;
+}
+
+/* The same words can come from a bad card or from a bad job. The cards are blamed for as long as
+ * others remain; a job that fails on the last of them is blamed itself, and they are cleared. */
+static bool blame_cards(supervisor *s, const attempt *a, const char *fault)
+{
+    job *j = job_of(s, a);
+    machine_view rest = s->survey.view;
+    for (int i = 0; i < a->seats.count; i++)
+        rest.cards[a->seats.items[i].card].is_usable = false;
+    if (place(&rest, &s->usual, 0).verdict != PLACE_NEVER) {
+        for (int i = 0; i < a->seats.count; i++) {
+            int suspect = a->seats.items[i].card;
+            if (!s->survey.view.cards[suspect].is_usable)
+                continue;
+            tell_owner(s, "GPU %d is set aside: a job failed there with \"%s\"", suspect, fault);
+            j->blamed |= only_card(suspect);
+        }
+        set_trouble(s, j->blamed, fault);
+        return true;
+    }
+    if (j->blamed)
+        tell_owner(s, "the same job failed on every GPU, so they are used again");
+    set_trouble(s, j->blamed, NULL);
+    j->blamed = 0;
+    s->blames_in_a_row++;
+    return false;
+}
+
+static bool give_more_gpu_memory(supervisor *s, const attempt *a, text *message)
+{
+    job *j = job_of(s, a);
+    int64_t room = INT64_MAX;
+    bool was_crowded_out = false;
+    for (int i = 0; i < a->seats.count; i++) {
+        const seat *on = &a->seats.items[i];
+        room = min64(room, on->room);
+        was_crowded_out |= s->survey.strangers[on->card] > on->strangers + CONTEXT_MEMORY;
+    }
+    j->portion = a->portion;
+    bool has_more = more_room(&j->portion, &s->survey.view, s->usual.gpus, room);
+    if (!has_more && !(was_crowded_out && ++j->lone_shortages < LONE_SHORTAGE_LIMIT)) {
+        text_format(message, " (out of GPU memory with a GPU to itself; free there: %s)",
+                    size_words(room).string);
+        return false;
+    }
+    text_cut(message, 0);
+    text_add_string(message, "ran out of GPU memory; next it gets ");
+    if (j->portion.per_gpu == 1)
+        text_format(message, "a %sGPU to itself", j->portion.memory ? "roomier " : "");
+    else if (j->portion.memory)
+        text_add_string(message, size_words(j->portion.memory).string);
+    else
+        text_format(message, "1/%d of a GPU", j->portion.per_gpu);
+    return true;
+}
+
+static bool give_more_host_memory(supervisor *s, const attempt *a, const remains *r, text *message)
+{
+    job *j = job_of(s, a);
+    int64_t all = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    if (!a->had_company || j->host_memory == all) {
+        text_add_string(message, " (out of host memory, with no other job running)");
+        return false;
+    }
+    j->host_memory =
+        j->host_memory ? all : clamp64(2 * max64(r->peak_memory, a->host_peak), 1, all);
+    text_cut(message, 0);
+    text_add_string(message, "ran out of host memory; next it runs beside fewer jobs");
+    return true;
+}
+
+static bool was_killed_for_memory(const attempt *a, const remains *r, field evidence)
+{
+    bool was_killed = WIFSIGNALED(r->status)
+                          ? WTERMSIG(r->status) == SIGKILL
+                          : WEXITSTATUS(r->status) == SHELL_SIGNAL_BASE + SIGKILL;
+    return (was_killed || mention(evidence, KILLED_CHILDREN)) && !r->was_stopped &&
+           kernel_memory_kills() > a->memory_kills;
+}
+
+/* Whether a failed attempt is followed by another. Only the job's own failures use up retries. */
+static bool deserves_another(supervisor *s, attempt *a, const remains *r, text *message)
+{
+    field evidence = a->outcome.kind == RAISED ? field_of(&a->outcome.trace) : r->tail;
+    if (a->cards)
+        survey_machine(s);
+    if (met_lost_card(s, a, message))
+        return true;
+    const char *fault = a->cards ? mention(evidence, CARD_FAULTS) : NULL;
+    bool is_excused = false;
+    if (a->stopped == TIMED_OUT)
+        is_excused = false;
+    else if (fault)
+        is_excused = blame_cards(s, a, fault);
+    else if (a->cards && mention(evidence, GPU_SHORTAGES))
+        is_excused = give_more_gpu_memory(s, a, message);
+    else if (was_killed_for_memory(a, r, evidence) || mention(evidence, HOST_SHORTAGES))
+        is_excused = give_more_host_memory(s, a, r, message);
+    return is_excused || job_of(s, a)->failures++ < s->options.retries;
+}
+
+static bool has_succeeded(const supervisor *s, const attempt *a, const remains *r)
+{
+    /* A saved result stands, however the process then ends. */
+    return s->runs_python ? a->outcome.kind == RETURNED
+                          : !r->mishap && !r->was_stopped && r->status == 0;
+}
+
+void conclude(supervisor *s, attempt *a, const remains *r)
+{
+    text message = {0};
+    job_end end = {.state = "failed", .exit_code = UNKNOWN, .result_bytes = UNKNOWN};
+    if (!r->mishap && WIFSIGNALED(r->status))
+        end.signal = WTERMSIG(r->status);
+    else if (!r->mishap)
+        end.exit_code = WEXITSTATUS(r->status);
+    field tail = r->tail;
+    if (has_succeeded(s, a, r)) {
+        end.state = "done";
+        end.result_bytes = s->runs_python ? a->outcome.result_bytes : UNKNOWN;
+        tail = NO_BYTES;
+        s->blames_in_a_row = 0;
+        learn_gpu_need(s, a, true);
+    } else if (a->stopped == CANCELLED) {
+        end.state = "cancelled";
+        text_add_string(&message, end.state);
+    } else if (a->outcome.kind == COULD_NOT_SAVE || (a->stopped == INTERRUPTED && r->was_stopped)) {
+        end.state = "interrupted";
+        text_add_string(&message, end.state);
+    } else {
+        describe_failure(&message, s, a, r);
+        if (!s->is_stopping && deserves_another(s, a, r, &message))
+            end.state = "queued";
+    }
+    end.message = text_string(&message);
+    if (equal(end.state, "queued"))
+        requeue_job(s, a->index, &end);
+    else
+        finish_job(s, a->index, &end, tail, field_of(&a->outcome.details));
+    if (a->outcome.kind == COULD_NOT_SAVE)
+        halt(s, COVEY_SYSTEM, "%s", text_string(&a->outcome.message));
+    else if (s->blames_in_a_row >= BLAME_LIMIT && s->unfinished)
+        halt(s, COVEY_SYSTEM, "%d jobs in a row found no working GPU; the last: %.200s",
+             BLAME_LIMIT, end.message);
+    text_free(&message);
+}

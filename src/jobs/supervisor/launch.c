@@ -1,0 +1,207 @@
+/* Hands a placed job to a keeper, with its port, its folder and its environment. */
+#include "jobs/keeper/server.h"
+#include "jobs/run/folder.h"
+#include "jobs/supervisor/state.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Below the ports that Linux hands out by itself. */
+enum { FIRST_PORT = 20000, PORT_COUNT = 32768 - FIRST_PORT, TORCH_DEFAULT_PORT = 29500 };
+
+static bool is_reserved(const supervisor *s, int port)
+{
+    for (int i = 0; i < s->attempts.count; i++)
+        if (s->attempts.items[i]->port == port)
+            return true;
+    for (int i = 0; i < s->ledger.others.count; i++)
+        for (int j = 0; j < s->ledger.others.items[i].reservations.count; j++)
+            if (s->ledger.others.items[i].reservations.items[j].port == port)
+                return true;
+    return port == TORCH_DEFAULT_PORT;
+}
+
+static bool can_bind(int port)
+{
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return true; /* without a network, no job will ask */
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
+    bool is_free = bind(fd, (struct sockaddr *)&address, sizeof address) == 0;
+    close(fd);
+    return is_free;
+}
+
+int free_port(supervisor *s)
+{
+    for (int tries = 0; tries < PORT_COUNT; tries++) {
+        s->next_port = (s->next_port + 1) % PORT_COUNT;
+        int port = FIRST_PORT + s->next_port;
+        if (!is_reserved(s, port) && can_bind(port))
+            return port;
+    }
+    return 0;
+}
+
+void dismiss_keeper(keeper_link *keeper)
+{
+    channel_close(&keeper->channel);
+    free(keeper);
+}
+
+static keeper_link *hire_keeper(supervisor *s)
+{
+    while (s->idle_keepers.count) {
+        keeper_link *idle = s->idle_keepers.items[--s->idle_keepers.count];
+        /* An idle keeper says nothing, so anything to read means that it has died. */
+        if (poll(&(struct pollfd){idle->channel.fd, POLLIN, 0}, 1, 0) == 0)
+            return idle;
+        dismiss_keeper(idle);
+    }
+    pid_t pid = 0;
+    int fd = s->runs_python ? server_request_keeper(s->server) : spawn_self(&pid, "--keep");
+    if (fd < 0)
+        return NULL;
+    keeper_link *keeper = allocate(1, sizeof *keeper);
+    *keeper = (keeper_link){.channel.fd = fd, .pid = pid};
+    SEND(&keeper->channel, STRING("metrics"), BYTES(field_of(&s->metric_rules)));
+    return keeper;
+}
+
+__attribute__((format(printf, 2, 3))) static void set(text *variables, const char *format, ...)
+{
+    char *assignment;
+    va_list arguments;
+    va_start(arguments, format);
+    if (vasprintf(&assignment, format, arguments) >= 0) {
+        PACK(variables, STRING(assignment));
+        free(assignment);
+    }
+    va_end(arguments);
+}
+
+static void set_devices(text *variables, const supervisor *s, const attempt *a)
+{
+    text value = {0};
+    cards_select(&value, &s->cards, a->cards);
+    /* Where covey finds no GPU, it must not hide those of another maker. */
+    if (a->cards || s->options.gpus == 0)
+        set(variables, "CUDA_VISIBLE_DEVICES=%s", text_string(&value));
+    if (a->cards && s->cards.in_pci_order)
+        set(variables, "CUDA_DEVICE_ORDER=PCI_BUS_ID");
+    set(variables, "COVEY_JOB_GPUS=%d", a->seats.count);
+    text_cut(&value, 0);
+    for (int i = 0; i < a->seats.count; i++)
+        text_format(&value, "%s%.6f", i ? "," : "",
+                    allocator_fraction(a->portion, &s->survey.view.cards[a->seats.items[i].card]));
+    if (s->runs_python)
+        set(variables, "COVEY_JOB_GPU_FRACTIONS=%s", text_string(&value));
+    text_free(&value);
+}
+
+static void set_variables(text *variables, const supervisor *s, const attempt *a, const char *dir)
+{
+    static const char *const thread_counts[] = {"COVEY_JOB_CPUS", "OMP_NUM_THREADS",
+                                                "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS",
+                                                "NUMEXPR_NUM_THREADS"};
+    for (int i = 0; i < LENGTH(thread_counts); i++)
+        set(variables, "%s=%d", thread_counts[i], a->threads);
+    set(variables, "COVEY_JOB=%s/%" PRId64, s->control_name, a->token);
+    set(variables, "COVEY_JOB_INDEX=%d", a->index);
+    set(variables, "COVEY_JOB_SEED=%" PRId64, store_job_seed(&s->store, job_of(s, a)->id));
+    set(variables, "COVEY_JOB_DIR=%s", dir);
+    set(variables, "COVEY_JOB_PORT=%d", a->port);
+    set(variables, "MASTER_PORT=%d", a->port);
+    set(variables, "MASTER_ADDR=127.0.0.1");
+    set(variables, "PYTHONUNBUFFERED=1");
+    set_devices(variables, s, a);
+}
+
+static void fill_in(text *word, const supervisor *s, attempt *a, field from, const char *dir)
+{
+    for (size_t i = 0; i < from.length; i++) {
+        if (from.data[i]) {
+            text_add_char(word, from.data[i]);
+            continue;
+        }
+        char letter = from.data[++i];
+        a->keeps_folder |= letter == 'd';
+        if (letter == 'd')
+            text_add_string(word, dir);
+        else if (letter == 's')
+            text_format(word, "%" PRId64, store_job_seed(&s->store, job_of(s, a)->id));
+        else
+            text_format(word, "%d", a->port);
+    }
+}
+
+static void pack_payload(text *payload, const supervisor *s, attempt *a, const char *dir)
+{
+    const job *j = job_of(s, a);
+    field given = {j->payload, j->payload_length};
+    text word = {0};
+    if (s->runs_python)
+        PACK(payload, STRING(folder_job_path(&word, s->folder, JOB_RESULT, j->id)), BYTES(given));
+    while (!s->runs_python && given.length) {
+        text_cut(&word, 0);
+        fill_in(&word, s, a, take_field(&given), dir);
+        a->keeps_folder |= strstr(text_string(&word), "COVEY_JOB_DIR") != NULL;
+        PACK(payload, BYTES(field_of(&word)));
+    }
+    text_free(&word);
+}
+
+static void send_job(supervisor *s, attempt *a, const char *dir)
+{
+    job *j = job_of(s, a);
+    text log = {0}, note = {0}, variables = {0}, payload = {0};
+    if (j->attempts++)
+        text_format(&note, "attempt %d%s%s", j->attempts, j->setback ? ", after: " : "",
+                    j->setback ? j->setback : "");
+    set_variables(&variables, s, a, dir);
+    pack_payload(&payload, s, a, dir);
+    SEND(&a->keeper->channel, STRING("launch"),
+         STRING(folder_job_path(&log, s->folder, JOB_LOG, j->id)), BYTES(field_of(&note)),
+         BYTES(field_of(&variables)), BYTES(field_of(&payload)));
+    text *used[] = {&log, &note, &variables, &payload};
+    for (int i = 0; i < LENGTH(used); i++)
+        text_free(used[i]);
+}
+
+static void announce_start(supervisor *s, const attempt *a)
+{
+    text devices = {0};
+    for (int i = 0; i < a->seats.count; i++)
+        text_format(&devices, "%s%d", i ? "," : "", a->seats.items[i].card);
+    int64_t id = job_of(s, a)->id;
+    store_started(&s->store, id, text_string(&devices));
+    SEND(&s->owner, STRING("started"), NUMBER(a->index), NUMBER(id), BYTES(field_of(&devices)));
+    text_free(&devices);
+}
+
+void launch(supervisor *s, attempt *a)
+{
+    text path = {0};
+    const char *dir = folder_job_path(&path, s->folder, JOB_FOLDER, job_of(s, a)->id);
+    if (mkdir(dir, 0777) && errno != EEXIST) {
+        halt(s, COVEY_SYSTEM, "cannot make the folder %.200s: %s", dir, strerror(errno));
+    } else if (!(a->keeper = hire_keeper(s))) {
+        halt(s, COVEY_SYSTEM, "cannot start a process for a job: %s", strerror(errno));
+    } else {
+        a->phase = RUNNING;
+        a->memory_kills = kernel_memory_kills();
+        /* A new keeper's job is timed from when the keeper is ready. */
+        if (s->options.timeout > 0 && a->keeper->is_ready)
+            a->deadline = now() + s->options.timeout;
+        send_job(s, a, dir);
+        announce_start(s, a);
+    }
+    text_free(&path);
+}

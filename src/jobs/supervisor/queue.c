@@ -1,0 +1,64 @@
+/* How jobs leave the queue for good, or return to it. */
+#include "jobs/supervisor/state.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+void finish_job(supervisor *s, int index, const job_end *end, field tail, field details)
+{
+    job *j = &s->jobs.items[index];
+    store_ended(&s->store, j->id, end);
+    SEND(&s->owner, STRING("ended"), NUMBER(index), NUMBER(j->id), STRING(end->state),
+         STRING(end->message), BYTES(tail), BYTES(details));
+    free(j->payload);
+    free(j->setback);
+    *j = (job){.state = JOB_OVER, .id = j->id};
+    s->unfinished--;
+    schedule_now(s);
+}
+
+void requeue_job(supervisor *s, int index, const job_end *end)
+{
+    job *j = &s->jobs.items[index];
+    j->state = JOB_QUEUED;
+    free(j->setback);
+    j->setback = copy_string(end->message);
+    store_ended(&s->store, j->id, end);
+    SEND(&s->owner, STRING("requeued"), NUMBER(index), STRING(end->message));
+    LIST_ADD(s->again, index);
+    for (int i = s->again.count - 1; i > 0 && s->again.items[i - 1] > index; i--) {
+        s->again.items[i] = s->again.items[i - 1];
+        s->again.items[i - 1] = index;
+    }
+    schedule_now(s);
+}
+
+void cancel_job(supervisor *s, int index)
+{
+    if (s->jobs.items[index].state == JOB_QUEUED)
+        finish_job(s, index, &(job_end){"cancelled", "cancelled", UNKNOWN, 0, UNKNOWN}, NO_BYTES,
+                   NO_BYTES);
+    for (int i = 0; s->jobs.items[index].state == JOB_ACTIVE && i < s->attempts.count; i++)
+        if (s->attempts.items[i]->index == index)
+            stop_attempt(s, s->attempts.items[i], CANCELLED, STOP_GRACE);
+}
+
+void stop_run(supervisor *s, double grace)
+{
+    s->is_stopping = true;
+    for (int i = 0; i < s->attempts.count; i++)
+        stop_attempt(s, s->attempts.items[i], INTERRUPTED, grace);
+}
+
+void halt(supervisor *s, covey_status status, const char *format, ...)
+{
+    if (s->halt_status)
+        return;
+    s->halt_status = status;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(s->halt, sizeof s->halt, format, arguments);
+    va_end(arguments);
+    stop_run(s, STOP_GRACE);
+}

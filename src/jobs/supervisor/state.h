@@ -1,0 +1,196 @@
+/* What the parts of the supervisor share. */
+#pragma once
+
+#include "jobs/common/clock.h"
+#include "jobs/common/process.h"
+#include "jobs/common/units.h"
+#include "jobs/devices/cards.h"
+#include "jobs/run/ledger.h"
+#include "jobs/run/options.h"
+#include "jobs/run/store.h"
+
+/* Seconds between SIGTERM and SIGKILL. */
+#define STOP_GRACE 5.0
+#define NO_BYTES ((field){"", 0})
+
+typedef struct job {
+    enum { JOB_QUEUED, JOB_ACTIVE, JOB_OVER } state;
+    int attempts, failures, lone_shortages;
+    int64_t id;
+    char *payload;
+    size_t payload_length;
+    char *setback; /* why its last attempt did not count */
+
+    /* What it has proved to need; zero for the run's usual. */
+    portion portion;
+    int64_t host_memory;
+
+    int64_t since;          /* when it reached the head of the queue */
+    card_set claim, blamed; /* that it waits for, and that its failures set aside */
+} job;
+
+typedef struct keeper_link {
+    channel channel;
+    pid_t pid;
+    bool is_ready;
+} keeper_link;
+
+/* What a Python job says of itself just before it ends. */
+typedef struct outcome {
+    enum { SAID_NOTHING, RETURNED, RAISED, COULD_NOT_SAVE } kind;
+    int64_t result_bytes;
+    text message, trace, details;
+} outcome;
+
+/* One of an attempt's cards, as it was at the start. */
+typedef struct seat {
+    int card;
+    int64_t others, strangers, room;
+} seat;
+
+typedef enum stop_cause {
+    NOT_STOPPED,
+    TIMED_OUT,
+    CANCELLED,
+    INTERRUPTED,
+    CARD_LOST,
+    LINGERED
+} stop_cause;
+
+typedef struct attempt {
+    /* Placed, it waits for the owner's word. Draining, it has ended and its memory is not back. */
+    enum { PLACED, RUNNING, DRAINING } phase;
+    int index;
+    int64_t token, since;
+    keeper_link *keeper;
+
+    card_set cards;
+    LIST(seat) seats;
+    portion portion;
+    int threads, port;
+    bool is_measured, had_company, keeps_folder;
+
+    int64_t reports, memory_kills;
+    int64_t host_need, host_use, host_peak, gpu_peak;
+    double peak_grew_at;
+    double deadline; /* for whatever its phase waits for */
+    stop_cause stopped;
+    outcome outcome;
+} attempt;
+
+/* The machine as it was last read, with this run's later decisions added. */
+typedef struct survey {
+    machine_view view;
+    LIST(holding) holdings;
+    int64_t strangers[MAX_CARDS]; /* of living processes that belong to no job */
+    bool pids_match;              /* NVML's process ids are this namespace's */
+} survey;
+
+enum { RECENT_JOBS = 16 };
+
+typedef struct supervisor {
+    channel owner;
+    pid_t owner_pid;
+    int signals, listener, server, lock;
+    char control_name[32];
+    LIST(channel *) clients;
+
+    bool is_open, is_going, is_closed, is_stopping;
+    bool runs_python, asks_first, is_temporary;
+    covey_status halt_status;
+    char halt[MESSAGE_SIZE];
+    char *folder;
+    text metric_rules;
+    options options;
+    store store;
+    ledger ledger;
+    bool warned_of_ledger;
+
+    cards cards;
+    survey survey;
+    request usual;
+    bool has_measured;
+    int slots;
+    int64_t recent_peaks[RECENT_JOBS]; /* of host memory */
+    int blames_in_a_row;
+
+    LIST(job) jobs;
+    int next_fresh, unfinished, workload;
+    LIST(int) again; /* ascending, so that the longest wait comes first */
+    LIST(attempt *) attempts;
+    LIST(keeper_link *) idle_keepers;
+    int64_t tokens, ended;
+    int next_port;
+
+    char waiting[MESSAGE_SIZE];
+    double schedule_at, patience, sync_at;
+} supervisor;
+
+static inline job *job_of(const supervisor *s, const attempt *a)
+{
+    return &s->jobs.items[a->index];
+}
+
+static inline void schedule_now(supervisor *s)
+{
+    s->schedule_at = 0;
+    s->patience = 0;
+}
+
+/* owner.c */
+void hear_owner(supervisor *s);
+__attribute__((format(printf, 2, 3))) void tell_owner(supervisor *s, const char *format, ...);
+
+/* control.c */
+void hear_client(supervisor *s, channel *client);
+
+/* queue.c */
+void finish_job(supervisor *s, int index, const job_end *end, field tail, field details);
+void requeue_job(supervisor *s, int index, const job_end *end);
+void cancel_job(supervisor *s, int index);
+void stop_run(supervisor *s, double grace);
+/* Stops the run for a cause that is no job's fault. The first cause is kept. */
+__attribute__((format(printf, 3, 4))) void halt(supervisor *s, covey_status status,
+                                                const char *format, ...);
+
+/* survey.c */
+void survey_machine(supervisor *s);
+void survey_add(supervisor *s, const attempt *a);
+/* Gives the view as a job that has waited `since` sees it, behind other runs' older claims. */
+machine_view view_for(const supervisor *s, int64_t since);
+bool has_drained(supervisor *s, const attempt *a);
+void list_reservations(supervisor *s);
+
+/* estimate.c */
+int64_t expected_host_memory(const supervisor *s);
+int64_t host_memory_owed(const attempt *a, int64_t expected);
+void note_gpu_use(attempt *a, int64_t bytes);
+/* `is_warm` says that the job has shown what it needs. */
+void learn_gpu_need(supervisor *s, attempt *a, bool is_warm);
+
+/* schedule.c */
+void schedule(supervisor *s);
+
+/* launch.c */
+int free_port(supervisor *s);
+void launch(supervisor *s, attempt *a);
+void dismiss_keeper(keeper_link *keeper);
+
+/* attempt.c */
+void hear_keeper(supervisor *s, attempt *a);
+void take_report(supervisor *s, attempt *a, field report);
+void take_outcome(supervisor *s, attempt *a, field message);
+void stop_attempt(supervisor *s, attempt *a, stop_cause cause, double grace);
+void meet_deadline(supervisor *s, attempt *a);
+void free_attempt(attempt *a);
+
+/* conclude.c */
+typedef struct remains {
+    const char *mishap; /* of covey's own, which leaves no status; or NULL */
+    int status;
+    bool was_stopped;
+    int64_t peak_memory;
+    field tail;
+} remains;
+
+void conclude(supervisor *s, attempt *a, const remains *r);

@@ -1,0 +1,215 @@
+#include "jobs/supervisor/supervisor.h"
+
+#include "jobs/run/folder.h"
+#include "jobs/supervisor/state.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static const double SYNC_INTERVAL = 1;
+
+enum { OWNER, OWNER_WATCH, SIGNALS, LISTENER, FIXED_SOURCES };
+
+typedef LIST(struct pollfd) poll_set;
+typedef LIST(channel *) channels;
+
+static void list_channels(channels *all, supervisor *s)
+{
+    all->count = 0;
+    for (int i = 0; i < s->attempts.count; i++)
+        if (s->attempts.items[i]->keeper)
+            LIST_ADD(*all, &s->attempts.items[i]->keeper->channel);
+    for (int i = 0; i < s->clients.count; i++)
+        LIST_ADD(*all, s->clients.items[i]);
+}
+
+static struct pollfd watch_channel(channel *c)
+{
+    channel_flush(c);
+    return (struct pollfd){c->ended ? -1 : c->fd, channel_events(c), 0};
+}
+
+static double next_deadline(const supervisor *s)
+{
+    double deadline = s->is_going ? fmin(s->schedule_at, s->sync_at) : NEVER;
+    for (int i = 0; i < s->attempts.count; i++)
+        deadline = fmin(deadline, s->attempts.items[i]->deadline);
+    return deadline;
+}
+
+static void accept_clients(supervisor *s)
+{
+    for (int fd; (fd = control_accept(s->listener)) >= 0;) {
+        channel *client = allocate(1, sizeof *client);
+        client->fd = fd;
+        LIST_ADD(s->clients, client);
+    }
+    if (errno == EMFILE) {
+        halt(s, COVEY_SYSTEM, "too many files are open; raise the limit with ulimit -n");
+        close(s->listener);
+        s->listener = -1;
+    }
+}
+
+/* Sends what waits to be sent, and receives what arrives by the next deadline. */
+static void exchange(supervisor *s, int owner_watch, poll_set *set, channels *all)
+{
+    list_channels(all, s);
+    set->count = 0;
+    LIST_ADD(*set, watch_channel(&s->owner));
+    LIST_ADD(*set, (struct pollfd){s->owner.ended ? -1 : owner_watch, POLLIN, 0});
+    LIST_ADD(*set, (struct pollfd){s->signals, POLLIN, 0});
+    LIST_ADD(*set, (struct pollfd){s->is_going ? s->listener : -1, POLLIN, 0});
+    for (int i = 0; i < all->count; i++)
+        LIST_ADD(*set, watch_channel(all->items[i]));
+    poll(set->items, (nfds_t)set->count, poll_timeout(next_deadline(s)));
+
+    for (int i = 0; i < all->count; i++)
+        if (set->items[FIXED_SOURCES + i].revents)
+            channel_receive(all->items[i]);
+    if (set->items[OWNER].revents)
+        channel_receive(&s->owner);
+    s->owner.ended |= set->items[OWNER_WATCH].revents != 0;
+    if (set->items[SIGNALS].revents) {
+        if (take_signals(s->signals))
+            halt(s, COVEY_CANCELLED, "the run was ended by a signal");
+        while (waitpid(-1, NULL, WNOHANG) > 0)
+            continue;
+    }
+    if (set->items[LISTENER].revents)
+        accept_clients(s);
+}
+
+static void serve_clients(supervisor *s)
+{
+    for (int i = s->clients.count - 1; i >= 0; i--) {
+        channel *client = s->clients.items[i];
+        hear_client(s, client);
+        if (client->ended) {
+            channel_close(client);
+            free(client);
+            LIST_REMOVE(s->clients, i);
+        }
+    }
+}
+
+/* Runs before anything is sent, so that nobody hears of what a kill could still undo. */
+static void record(supervisor *s)
+{
+    database *d = &s->store.database;
+    if (database_commit(d))
+        s->sync_at = fmin(s->sync_at, now() + SYNC_INTERVAL);
+    if (now() >= s->sync_at) {
+        s->sync_at = NEVER;
+        database_sync(d);
+    }
+    if (*d->failure)
+        halt(s, COVEY_SYSTEM, "%s", d->failure);
+}
+
+static void react(supervisor *s)
+{
+    serve_clients(s);
+    for (int i = 0; i < s->attempts.count; i++) {
+        attempt *a = s->attempts.items[i];
+        if (a->keeper)
+            hear_keeper(s, a);
+        if (now() >= a->deadline)
+            meet_deadline(s, a);
+    }
+    hear_owner(s);
+    if (s->owner.ended)
+        stop_run(s, 0);
+    if (!s->is_going)
+        return;
+    if (now() >= s->schedule_at)
+        schedule(s);
+    record(s);
+}
+
+static bool is_over(const supervisor *s)
+{
+    for (int i = 0; i < s->attempts.count; i++)
+        /* The next run would take memory that is still draining for another program's. */
+        if (s->attempts.items[i]->phase != DRAINING || !s->is_stopping)
+            return false;
+    return s->is_stopping || (s->is_going && s->is_closed && !s->unfinished);
+}
+
+static void wind_up(supervisor *s)
+{
+    for (int i = 0; i < s->idle_keepers.count; i++)
+        dismiss_keeper(s->idle_keepers.items[i]);
+    for (int i = 0; i < s->attempts.count; i++)
+        free_attempt(s->attempts.items[i]);
+    for (int i = 0; i < s->clients.count; i++) {
+        channel_flush(s->clients.items[i]);
+        channel_close(s->clients.items[i]);
+        free(s->clients.items[i]);
+    }
+    for (int i = 0; i < s->jobs.count; i++) {
+        free(s->jobs.items[i].payload);
+        free(s->jobs.items[i].setback);
+    }
+    database_close(&s->store.database);
+    ledger_close(&s->ledger);
+    cards_close(&s->cards);
+    if (s->lock >= 0)
+        close(s->lock);
+    void *blocks[] = {s->idle_keepers.items,   s->attempts.items, s->clients.items,
+                      s->jobs.items,           s->again.items,    s->metric_rules.data,
+                      s->survey.holdings.items};
+    for (int i = 0; i < LENGTH(blocks); i++)
+        free(blocks[i]);
+}
+
+/* Waits for the owner to leave: it may be suspended, and must still read how its jobs ended. */
+static void take_leave(supervisor *s, int owner_watch)
+{
+    SEND(&s->owner, STRING("closed"), NUMBER(s->halt_status), STRING(s->halt));
+    while (!s->owner.ended) {
+        struct pollfd ready[] = {watch_channel(&s->owner), {owner_watch, POLLIN, 0}};
+        poll(ready, LENGTH(ready), -1);
+        channel_receive(&s->owner);
+        s->owner.ended |= ready[1].revents != 0;
+        for (field message; channel_next(&s->owner, &message);)
+            s->is_temporary &= !equal(take_string(&message), "keep");
+    }
+    channel_close(&s->owner);
+    if (s->is_temporary)
+        folder_discard(s->folder);
+    free(s->folder);
+}
+
+int supervisor_main(int socket)
+{
+    fcntl(socket, F_SETFD, FD_CLOEXEC);
+    supervisor s = {
+        .owner.fd = socket,
+        .owner_pid = getppid(),
+        .signals = open_signals(),
+        .listener = -1,
+        .server = -1,
+        .lock = -1,
+        .ledger = NO_LEDGER,
+        .sync_at = NEVER,
+    };
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    int owner_watch = watch_process(s.owner_pid);
+    poll_set set = {0};
+    channels all = {0};
+    while (!is_over(&s)) {
+        exchange(&s, owner_watch, &set, &all);
+        react(&s);
+    }
+    free(set.items);
+    free(all.items);
+    wind_up(&s);
+    take_leave(&s, owner_watch);
+    return 0;
+}

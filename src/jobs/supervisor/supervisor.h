@@ -1,0 +1,28 @@
+/* The supervisor runs the jobs of one run: `covey --supervise [SOCKET]`. It is one event loop in a
+ * process of its own, whose parent is the run's owner: `covey run` or a Python program.
+ *
+ * From the owner:  open FOLDER KIND FUNCTION SERVER_FD ASKS_FIRST IS_TEMPORARY OPTIONS METRIC_RULES
+ *                  job KEY LABEL COMMAND CONFIG PAYLOAD (numbered from 0, as INDEX)
+ *                  close                            (no more jobs will come)
+ *                  go                               (records the jobs so far, and starts)
+ *                  confirm INDEX | cancel INDEX | stop GRACE_MS
+ *                  keep                             (the temporary folder)
+ * To the owner:    opened GPUS | refused STATUS MESSAGE
+ *                  note TEXT | waiting REASON IS_FOR_OTHERS
+ *                  skipped INDEX ID REPORTS
+ *                  placed INDEX                     (if it asks first)
+ *                  started INDEX ID DEVICES
+ *                  report INDEX STEP METRICS
+ *                  requeued INDEX REASON
+ *                  ended INDEX ID STATE MESSAGE LOG_TAIL DETAILS
+ *                  closed STATUS MESSAGE            (why the run halted, if it did)
+ * To the control socket, which answers "ok" or "refused MESSAGE":
+ *                  report TOKEN STEP METRICS
+ *                  outcome TOKEN returned|raised|unsaved RESULT_BYTES GPU_PEAK MESSAGE TRACE
+ * DETAILS cancel ID...
+ *
+ * A command's payload packs its arguments. In them a zero byte and the first letter of seed, dir or
+ * port stands for that value. */
+#pragma once
+
+int supervisor_main(int socket);
