@@ -34,13 +34,16 @@ COVEY_API double covey_range_draw(covey_scale scale, double low, double high, ui
 /* ---- The Python server and its keepers, which fork through Python so that it stays sound ---- */
 
 /* Waits for a supervisor to ask for a keeper, and gives the socket that the keeper must serve; -1
- * once the owner has gone. Meanwhile it ends whatever a killed keeper left behind. */
-COVEY_API int covey_server_next(int socket, pid_t owner);
+ * once the owner has gone, or at once if it must not wait. Meanwhile it ends whatever a killed
+ * keeper left behind. */
+COVEY_API int covey_server_next(int socket, pid_t owner, bool waits);
+/* Moves the heap to huge pages where Linux allows it, which makes a fork three times as fast. */
+COVEY_API void covey_server_compact(void);
 COVEY_API void covey_server_forked(pid_t child);
 
 typedef struct covey_keeper covey_keeper;
 
-COVEY_API covey_keeper *covey_keeper_open(int socket);
+COVEY_API covey_keeper *covey_keeper_open(int socket, bool serves_once);
 /* Waits for the next job. False once the supervisor has gone. */
 COVEY_API bool covey_keeper_next(covey_keeper *keeper);
 /* In the forked child: takes on the job's output and process group, and gives its "launch". */

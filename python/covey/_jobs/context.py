@@ -1,7 +1,6 @@
 """What a job takes over from its caller, so that it behaves as the caller's own call would."""
 
 import contextlib
-import importlib
 import importlib.machinery
 import importlib.util
 import os
@@ -91,7 +90,7 @@ class Context:
         tempfile.tempdir = None
         os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.arguments
-        importlib.invalidate_caches()
+        sys.path_importer_cache.clear()
         sys.meta_path.append(_FileFinder(self.modules))
         if self.umask is not None:
             os.umask(self.umask)

@@ -6,7 +6,9 @@ import faulthandler
 import functools
 import gc
 import io
+import logging
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import random
@@ -14,6 +16,7 @@ import signal
 import sys
 import threading
 import traceback
+import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -43,6 +46,23 @@ def _load_definitions(parcels: tuple[Parcel, ...]) -> _Definitions:
     for parcel in parcels:
         receive(parcel)
     return _Definitions(parcels)
+
+
+def prepare_server() -> None:
+    """Does once what every job would repeat."""
+    torch.manual_seed(0)
+    returning.dump_exception(ValueError(torch.zeros(1)))
+    # What PyTorch does at exit would take a job five times as long as all the rest.
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    atexit._clear()
+    for handler in (
+        logging.shutdown,
+        vars(multiprocessing.util)["_exit_function"],
+        finalize._exitfunc,
+    ):
+        atexit.register(handler)
 
 
 def _set_signals() -> None:

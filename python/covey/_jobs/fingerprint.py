@@ -31,11 +31,11 @@ from covey._jobs.culprit import captured, code_objects, used_globals
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _LONGEST_MANIFEST = 2000
 # Python and its libraries keep these in a class for their own ends.
-_BOOKKEEPING = frozenset(
-    "__abstractmethods__ __annotations__ __dataclass_fields__ __dataclass_params__ __dict__ __doc__ "
-    "__firstlineno__ __module__ __orig_bases__ __parameters__ __slotnames__ __static_attributes__ "
-    "__weakref__ _abc_impl _value2member_map_".split()
-)
+_BOOKKEEPING = {
+    *("__abstractmethods__", "__annotations__", "__dataclass_fields__", "__dataclass_params__"),
+    *("__dict__", "__doc__", "__firstlineno__", "__module__", "__orig_bases__", "__parameters__"),
+    *("__slotnames__", "__static_attributes__", "__weakref__", "_abc_impl", "_value2member_map_"),
+}
 
 
 @functools.cache

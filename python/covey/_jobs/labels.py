@@ -39,7 +39,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
         if is_short:
             return {str(name): _plain(inner, depth + 1) for name, inner in value.items()}
         return f"{len(value)} names"
-    if callable(value) or type(value).__repr__ is object.__repr__:
+    if callable(value) or not any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return name_of(value)
     return _REPR.repr(value)
 

@@ -6,6 +6,7 @@ Each owner starts one and keeps it. It forks keepers, and they fork jobs.
 import atexit
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import os
@@ -13,14 +14,18 @@ import socket
 import subprocess
 import sys
 import threading
-from typing import Any, NoReturn
+from collections.abc import Callable
+from types import ModuleType
+from typing import NoReturn
 
 from covey._jobs.native import lib
+from covey._library import lib as covey_lib
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # Read when Python or PyTorch starts, so a change needs a new server.
-_READ_AT_START = tuple(
-    "PYTHON PYTORCH_ TORCH LD_ OMP_ GOMP_ KMP_ MKL_ OPENBLAS_ NPY_ ATEN_ DNNL_ ONEDNN_ LANG LC_".split()
+_READ_AT_START = (
+    *("PYTHON", "LD_", "LANG", "LC_", "PYTORCH_", "TORCH", "ATEN_", "NPY_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_"),
 )
 _NOT_READ_AT_START = (*_THREAD_COUNTS, "TORCHINDUCTOR_CACHE_DIR")
 
@@ -127,29 +132,46 @@ def _refuse_started_cuda() -> None:
 
 
 def serve(fd: int, owner: int) -> NoReturn:
-    # Building any optimizer imports _dynamo, which would cost every job a second or two.
-    for module in ("numpy.random", "torch._dynamo"):
-        importlib.import_module(module)
+    importlib.import_module("numpy.random")
     entry = importlib.import_module("covey._jobs.entry")
     pools = importlib.import_module("threadpoolctl").ThreadpoolController()
-    _refuse_started_cuda()
-    gc.freeze()
-    gc.enable()
-    while (link := lib.covey_server_next(fd, owner)) >= 0:
-        with contextlib.suppress(OSError):  # the supervisor sees the link close
-            child = os.fork()
-            lib.covey_server_forked(child)
-            if child == 0:
-                os.close(fd)
-                _keep(link, entry.run_job, pools)
-        os.close(link)
+    run_job = functools.partial(entry.run_job, pools=pools)
+    _prepare_to_fork(entry)
+    # The first jobs need not wait for what only makes later ones faster.
+    for _ in range(covey_lib.covey_available_cores()):
+        if (link := lib.covey_server_next(fd, owner, False)) >= 0:
+            _fork_keeper(fd, link, run_job, serves_once=True)
+    # Building any optimizer imports it, which would cost every job a second or two.
+    importlib.import_module("torch._dynamo")
+    _prepare_to_fork(entry)
+    lib.covey_server_compact()
+    while (link := lib.covey_server_next(fd, owner, True)) >= 0:
+        _fork_keeper(fd, link, run_job, serves_once=False)
     os._exit(0)
 
 
-def _keep(link: int, run_job: Any, pools: Any) -> NoReturn:
+def _prepare_to_fork(entry: ModuleType) -> None:
+    entry.prepare_server()
+    _refuse_started_cuda()
+    # A job's collections then leave these objects alone, and their pages shared.
+    gc.freeze()
+
+
+def _fork_keeper(fd: int, link: int, run_job: Callable[[bytes], None], serves_once: bool) -> None:
+    with contextlib.suppress(OSError):  # the supervisor sees the link close
+        child = os.fork()
+        lib.covey_server_forked(child)
+        if child == 0:
+            os.close(fd)
+            gc.enable()
+            _keep(link, run_job, serves_once)
+    os.close(link)
+
+
+def _keep(link: int, run_job: Callable[[bytes], None], serves_once: bool) -> NoReturn:
     status = 1
     try:
-        keeper = lib.covey_keeper_open(link)
+        keeper = lib.covey_keeper_open(link, serves_once)
         while lib.covey_keeper_next(keeper):
             try:
                 child = os.fork()
@@ -158,7 +180,7 @@ def _keep(link: int, run_job: Any, pools: Any) -> NoReturn:
             if child == 0:
                 length = ctypes.c_int64()
                 launch = lib.covey_keeper_enter(keeper, length)
-                run_job(ctypes.string_at(launch, length.value), pools)
+                run_job(ctypes.string_at(launch, length.value))
             lib.covey_keeper_watch(keeper, child)
         status = 0
     finally:

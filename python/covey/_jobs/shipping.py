@@ -2,6 +2,8 @@
 
 import ctypes
 import io
+import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -96,6 +98,19 @@ def is_sliver(value: Any) -> bool:
     return whole >= _SHARED_FROM and value.nbytes < whole * _SLIVER
 
 
+def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """cloudpickle would drop the file's name, and with it the source in tracebacks."""
+    is_on_disk = os.path.exists(code.co_filename)
+    return _code, (marshal.dumps(code), [] if is_on_disk else linecache.getlines(code.co_filename))
+
+
+def _code(data: bytes, lines: list[str]) -> Any:
+    code = marshal.loads(data)
+    if lines:  # of a notebook's cell
+        linecache.cache[code.co_filename] = sum(map(len, lines)), None, lines, code.co_filename
+    return code
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, shipper: Shipper, held: list[Any]) -> None:
         self._file = io.BytesIO()
@@ -118,6 +133,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_sliver(value)
         if segments.is_plain_array(value):
             return self._reduce_array(value)
+        if isinstance(value, types.CodeType):
+            return reduce_code(value)
         if is_named_in_main(value):
             self._definitions[value.__qualname__] = value
         return super().reducer_override(value)

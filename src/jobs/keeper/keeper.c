@@ -33,13 +33,13 @@ typedef struct watch {
     double started, terminate_at, kill_at, read_memory_at;
 } watch;
 
-covey_keeper *covey_keeper_open(int socket)
+covey_keeper *covey_keeper_open(int socket, bool serves_once)
 {
     covey_keeper *k = allocate(1, sizeof *k);
     fcntl(socket, F_SETFD, FD_CLOEXEC);
     *k = (covey_keeper){.supervisor.fd = socket, .pid = getpid(), .signals = open_signals()};
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    SEND(&k->supervisor, STRING("ready"), NUMBER(k->pid));
+    SEND(&k->supervisor, STRING("ready"), NUMBER(k->pid), NUMBER(serves_once));
     return k;
 }
 
@@ -254,7 +254,7 @@ static _Noreturn void execute(covey_keeper *k)
 
 int keeper_main(void)
 {
-    covey_keeper *k = covey_keeper_open(PEER_FD);
+    covey_keeper *k = covey_keeper_open(PEER_FD, false);
     while (covey_keeper_next(k)) {
         pid_t child = fork();
         if (child == 0)

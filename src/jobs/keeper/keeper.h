@@ -5,7 +5,7 @@
  * From the supervisor:  metrics RULES
  *                       launch LOG NOTE VARIABLES PAYLOAD
  *                       stop GRACE_MS
- * To the supervisor:    ready PID
+ * To the supervisor:    ready PID SERVES_ONCE
  *                       report STEP METRICS
  *                       memory BYTES
  *                       gone START_ERRNO WAIT_STATUS WAS_STOPPED PEAK_BYTES LOG_ERRNO TAIL */

@@ -1,12 +1,16 @@
 #include "jobs/keeper/server.h"
 
 #include "jobs/common/process.h"
+#include "jobs/common/text.h"
 #include "jobs/private.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <stdalign.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -73,7 +77,7 @@ static void reap_keepers(void)
     }
 }
 
-int covey_server_next(int socket, pid_t owner)
+int covey_server_next(int socket, pid_t owner, bool waits)
 {
     if (signals < 0) {
         signals = open_signals();
@@ -83,7 +87,8 @@ int covey_server_next(int socket, pid_t owner)
     for (bool is_open = getppid() == owner; is_open && received < 0;) {
         struct pollfd ready[] = {
             {socket, POLLIN, 0}, {signals, POLLIN, 0}, {owner_watch, POLLIN, 0}};
-        poll(ready, LENGTH(ready), -1);
+        if (poll(ready, LENGTH(ready), waits ? -1 : 0) == 0)
+            break;
         is_open = !take_signals(signals) && !ready[2].revents;
         reap_keepers();
         if (!is_open || !ready[0].revents)
@@ -98,4 +103,18 @@ int covey_server_next(int socket, pid_t owner)
     if (owner_watch >= 0)
         close(owner_watch);
     return received;
+}
+
+void covey_server_compact(void)
+{
+    enum { COLLAPSE = 25 /* MADV_COLLAPSE, since Linux 6.1 */, MAPS_LIMIT = 16 << 20 };
+    text maps = {0};
+    text_read_file(&maps, "/proc/self/maps", MAPS_LIMIT);
+    for (char *rest = maps.data, *line; (line = strsep(&rest, "\n"));) {
+        char *start, *end;
+        bool is_heap = strstr(line, " rw-p ") && !strchr(line, '/') && !strstr(line, "[stack]");
+        if (is_heap && sscanf(line, "%p-%p", (void **)&start, (void **)&end) == 2)
+            madvise(start, (size_t)(end - start), COLLAPSE);
+    }
+    text_free(&maps);
 }

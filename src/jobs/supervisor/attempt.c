@@ -134,15 +134,19 @@ static void take_gone(supervisor *s, attempt *a, field message)
              job_of(s, a)->id, s->folder, strerror(log_error));
         r.was_stopped = true; /* since a command's output may be its result */
     }
-    LIST_ADD(s->idle_keepers, a->keeper);
-    a->keeper = NULL;
     end_attempt(s, a, &r);
+    if (a->keeper->serves_once)
+        dismiss_keeper(a->keeper);
+    else
+        LIST_ADD(s->idle_keepers, a->keeper);
+    a->keeper = NULL;
     text_free(&mishap);
 }
 
 static void take_ready(supervisor *s, attempt *a, field message)
 {
     a->keeper->pid = (pid_t)take_number(&message);
+    a->keeper->serves_once = take_number(&message);
     a->keeper->is_ready = true;
     if (s->options.timeout > 0 && !a->outcome.kind && !a->stopped)
         a->deadline = now() + s->options.timeout;

@@ -32,7 +32,7 @@ typedef struct job {
 typedef struct keeper_link {
     channel channel;
     pid_t pid;
-    bool is_ready;
+    bool is_ready, serves_once;
 } keeper_link;
 
 /* What a Python job says of itself just before it ends. */
