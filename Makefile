@@ -6,7 +6,7 @@ JOBS := $(shell nproc)
 SOURCES := CMakeLists.txt $(shell find include src -type f)
 C_FILES := $(shell find include src tests examples -name '*.[ch]')
 
-.PHONY: demo test test-c test-python lint format sanitize bench setup clean
+.PHONY: demo test test-c test-python lint format sanitize fuzz bench setup clean
 
 demo: setup
 	$(BIN)/python examples/digits.py
@@ -19,9 +19,21 @@ test-c: system-packages
 test-python: setup
 	$(BIN)/pytest
 
-sanitize: system-packages
+sanitize: setup
 	$(call c-tests,asan,address$(COMMA)undefined)
+	COVEY_TEST_COMMAND=$(CURDIR)/build/asan/covey $(BIN)/pytest -q tests/jobs/test_command_*.py
 	$(call c-tests,tsan,thread,COVEY_TEST_SEEDS=8)
+
+FUZZ_SECONDS ?= 20
+fuzz: system-packages
+	@scripts/install-packages clang libclang-rt-dev
+	cmake -S . -B build/fuzz -DCMAKE_C_COMPILER=clang -DCOVEY_DEVELOP=ON \
+		-DCOVEY_SANITIZE=fuzzer-no-link,address,undefined
+	cmake --build build/fuzz --parallel $(JOBS) --target fuzz_parsers
+	cd build/fuzz && tests/c/fuzz_parsers -max_total_time=$(FUZZ_SECONDS) -max_len=512 -timeout=5 \
+		-verbosity=0 -print_final_stats=1 -dict=$(CURDIR)/tests/c/fuzz_parsers.dict 2>log \
+		|| { tail -n 60 log; exit 1; }
+	@grep executed_units build/fuzz/log
 
 lint: setup lint-packages
 	cmake -S . -B build/develop -DCOVEY_DEVELOP=ON
@@ -38,6 +50,7 @@ format: setup lint-packages
 
 bench: setup
 	$(BIN)/python bench/fleets.py
+	$(BIN)/python bench/jobs.py
 
 clean:
 	rm -rf build
@@ -47,7 +60,7 @@ setup: .venv/built
 .PHONY: system-packages lint-packages
 system-packages:
 	@scripts/install-packages build-essential cmake git python3-venv libcmocka-dev \
-		libsqlite3-dev libpcre2-8-0 dataset-fashion-mnist
+		libsqlite3-dev libpcre2-8-0 parallel procps dataset-fashion-mnist
 
 lint-packages:
 	@scripts/install-packages clang-format clang-tidy

@@ -15,6 +15,7 @@ from torch.nn.utils import parameters_to_vector
 
 import covey
 from peers import Covey, Data, Loop, Processes, Vmap, make_models
+from tables import cell, table
 from workloads import WORKLOADS
 
 NATIVE_WORKLOADS = ("tiny", "mlp", "lenet", "resnet")
@@ -48,16 +49,6 @@ def race(runners: dict, seconds: float, repeats: int) -> dict[str, list[float]]:
         for label, runner in runners.items():
             rates[label].append(runner.measure(seconds))
     return rates
-
-
-def cell(rates: list[float]) -> str:
-    middle = statistics.median(rates)
-    spread = (max(rates) - min(rates)) / 2 / middle
-    return f"{middle:,.{0 if middle >= 100 else 1}f} ±{spread:.0%}"
-
-
-def table(*columns: str) -> None:
-    print("\n| " + " | ".join(columns) + " |\n|" + "---|" * len(columns))
 
 
 def compare_with_peers(names: list[str], seconds: float, repeats: int) -> None:

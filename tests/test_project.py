@@ -44,7 +44,10 @@ def test_the_binding_matches_the_header(tmp_path):
 
 
 def test_only_the_public_names_are_exported():
-    assert [name for name in dir(covey) if not name.startswith("_")] == ["Fleet", "each"]
+    fleets, jobs = "Fleet each", "Executor Failure JobsFailed job map share"
+    spaces = "choice grid integer loguniform sample uniform"
+    public = [name for name in dir(covey) if not name.startswith("_")]
+    assert public == sorted(covey.__all__) == sorted(f"{fleets} {jobs} {spaces}".split())
     declared = re.findall(r"COVEY_API [^(]*?(covey_\w+)\(", (ROOT / "include/covey.h").read_text())
     exported = run("nm", "--dynamic", "--defined-only", "-j", _library.lib._name).split()
     assert sorted(exported) == sorted(declared)
@@ -54,7 +57,7 @@ USE = """
 import covey, torch
 assert "site" in covey.__file__
 fleet = covey.Fleet([torch.nn.Linear(2, 3)], engine="native")
-print(list(fleet.predict(torch.ones(5, 2)).shape))
+print(list(fleet.predict(torch.ones(5, 2)).shape), covey.map(abs, [-1]))
 """
 
 
@@ -78,7 +81,11 @@ def test_pip_installs_it_outside_the_checkout(source, tmp_path):
     # With -S, the editable install's hook does not run, and only its dependencies are found.
     path = f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"
     environment = {**os.environ, "PYTHONPATH": path}
-    assert run(sys.executable, "-S", "-c", USE, cwd=tmp_path, env=environment) == "[1, 5, 3]\n"
+    assert run(sys.executable, "-S", "-c", USE, cwd=tmp_path, env=environment) == "[1, 5, 3] [1]\n"
+    command = tmp_path / "site/bin/covey"
+    assert run(command, "run", "--print", "--", "/bin/echo", "hi", cwd=tmp_path, env={}) == "hi\n"
+    needed = re.findall(r"NEEDED.*\[(.*?)\.so", run("readelf", "--dynamic", command))
+    assert set(needed) <= {"libc", "libm", "libdl", "libpthread"}
 
 
 def test_the_demo():
@@ -99,10 +106,27 @@ def test_the_benchmark_runs():
     assert len(re.findall(r"^\| tiny \|.*\d \|$", output, re.MULTILINE)) == 3
 
 
-def test_the_readmes_example(tmp_path, monkeypatch):
+def test_the_jobs_benchmark_runs():
+    output = run(sys.executable, ROOT / "bench/jobs.py", "--scale", 0.01, "--repeats", 1)
+    assert len(re.findall(r"^\| .*\d.* \|$", output, re.MULTILINE)) == 6
+
+
+def test_fifty_models_from_one_script_and_again_without_training(tmp_path):
+    line = [sys.executable, ROOT / "examples/fifty_models.py", "--epochs", 3, "--dir", tmp_path]
+    output = run(*line)
+    assert float(re.search(r"ensemble of all 50: ([\d.]+)%", output)[1]) > 85
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("results/*")}
+    assert run(*line) == output
+    assert [path.stat().st_mtime_ns for path in written] == list(written.values())
+    assert len(written) == 50
+
+
+def test_the_readmes_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     names = {}
-    exec(code, names)
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+        exec(code, names)
+    assert [len(reports) for reports in names["losses"].reports] == [100] * 4
+    assert max(names["losses"]) < 1.4
     assert names["fleet"].engines == ["native"] * 20
     assert (names["history"].loss[-1] < names["history"].loss[0]).all()

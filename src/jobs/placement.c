@@ -147,10 +147,9 @@ static bool fits_now(const card_state *card, const load *sum, portion p)
         return true;
     if (sum->is_taken_whole || p.per_gpu == 1 || card->takes_one_process)
         return false;
-    if (!p.memory)
-        return sum->shares + 1.0 / p.per_gpu <= whole;
-    return room_of(card, sum) >= p.memory &&
-           (!p.per_gpu || sum->counted + 1.0 / p.per_gpu <= whole);
+    if (p.per_gpu && sum->counted + 1.0 / p.per_gpu > whole)
+        return false;
+    return p.memory ? room_of(card, sum) >= p.memory : sum->shares + 1.0 / p.per_gpu <= whole;
 }
 
 /* The least busy cards, then those `preferred`, then the roomiest. Under that order a claim moves

@@ -13,3 +13,18 @@ foreach(source ${tests})
     "LINKER:--wrap=calloc,--wrap=malloc,--wrap=aligned_alloc,--wrap=pthread_create")
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+target_link_libraries(test_placement PRIVATE command_parts)
+
+add_library(fuzz_objects OBJECT fuzz_parsers.c)
+target_link_libraries(fuzz_objects PUBLIC command_parts)
+if(COVEY_SANITIZE MATCHES fuzzer)
+  add_executable(fuzz_parsers)
+  target_link_libraries(fuzz_parsers PRIVATE fuzz_objects)
+  target_link_options(fuzz_parsers PRIVATE -fsanitize=fuzzer)
+endif()
+
+# The Python tests build the doubles. This target only tells the linter how.
+file(GLOB doubles CONFIGURE_DEPENDS ../doubles/*.c)
+file(GLOB nvidia_headers ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/nvidia/*/include)
+add_library(doubles OBJECT EXCLUDE_FROM_ALL ${doubles})
+target_include_directories(doubles SYSTEM PRIVATE ${nvidia_headers} ${PROJECT_SOURCE_DIR}/src)

@@ -32,7 +32,8 @@ static void add_holding(survey *v, holding h)
 
 static holding holding_of(const supervisor *s, const attempt *a, const seat *on)
 {
-    int64_t used = knows_use(s, on->card) ? 0 : UNKNOWN;
+    /* Memory that is late belongs to no process, but is not another program's. */
+    int64_t used = knows_use(s, on->card) && a->phase != DRAINING ? 0 : UNKNOWN;
     return (holding){on->card, a->portion, used, on->others, a->since, .is_ours = true};
 }
 
@@ -61,7 +62,7 @@ static void add_other_run(supervisor *s, pids *keepers, const ledger_run *run)
         view->cores_others += run->core_set == s->ledger.own.core_set ? r->cores : 0;
         if (which < 0)
             continue;
-        int64_t used = is_visible && knows_use(s, which) ? 0 : UNKNOWN;
+        int64_t used = is_visible && r->keeper && knows_use(s, which) ? 0 : UNKNOWN;
         add_holding(&s->survey, (holding){which, r->portion, used, r->others, r->since, false});
         LIST_ADD(*keepers, is_visible ? r->keeper : 0);
     }

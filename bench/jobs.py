@@ -1,0 +1,166 @@
+"""Times covey's jobs beside multiprocessing and GNU parallel. Run it on an idle machine."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import covey
+from tables import cell, table
+
+COVEY = str(Path(sys.executable).with_name("covey"))
+CORES = len(os.sched_getaffinity(0))
+
+FIRST_JOB = """
+import multiprocessing, sys, time, torch, covey
+def clock(_): return time.time()
+if __name__ == "__main__":
+    start = time.time()
+    if sys.argv[1] == "covey":
+        print(covey.map(clock, [0])[0] - start)
+    else:
+        context = multiprocessing.get_context(sys.argv[1])
+        context.set_forkserver_preload(["torch", "covey"])
+        with context.Pool(1) as pool:
+            print(pool.map(clock, [0])[0] - start)
+"""
+
+
+def touch_torch(value: int) -> int:
+    return int(torch.ones(1).sum()) + value
+
+
+def timed(count: int, work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return count / (time.perf_counter() - start)
+
+
+def covey_rate(count: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        return timed(count, lambda: covey.map(touch_torch, range(count), gpus=0, dir=folder))
+
+
+def pool_rate(method: str, count: int) -> float:
+    context = multiprocessing.get_context(method)
+    context.set_forkserver_preload(["torch", "covey"])
+    with context.Pool(CORES, maxtasksperchild=1) as pool:
+        return timed(count, lambda: pool.map(touch_torch, range(count), chunksize=1))
+
+
+def first_job_seconds(method: str) -> float:
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
+        script.write(FIRST_JOB)
+        script.flush()
+        return float(subprocess.check_output([sys.executable, script.name, method]))
+
+
+def family(pid: int) -> list[int]:
+    listed = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout
+    return [pid, *(member for child in listed.split() for member in family(int(child)))]
+
+
+def peak_megabytes(pid: int) -> float:
+    try:
+        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    except OSError:
+        return 0
+    return int(peak[1]) * 1024 / 1e6 if peak else 0
+
+
+def start_commands(tool: str, lines: list[str], folder: str) -> subprocess.Popen:
+    listing = Path(folder, "commands")
+    listing.write_text("\n".join(lines) + "\n")
+    if tool == "covey":
+        line = [COVEY, "run", "--quiet", "--gpus=0", f"--dir={folder}/run", f"--file={listing}"]
+    else:
+        line = ["parallel", f"-j{CORES}", "--joblog", f"{folder}/log", "-a", listing]
+    environment = os.environ | {"PARALLEL_SHELL": "/bin/sh", "PARALLEL_HOME": folder}
+    return subprocess.Popen(line, env=environment, stderr=subprocess.DEVNULL)
+
+
+def command_rate(tool: str, count: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        if start_commands(tool, [f": {i}" for i in range(count)], folder).wait():
+            raise SystemExit(f"{tool} failed")
+        return count / (time.perf_counter() - start)
+
+
+def while_waiting(tool: str, count: int, seconds: float) -> tuple[float, float]:
+    """Peak megabytes and the percentage of a core, of all its processes, behind long jobs."""
+
+    def cpu_seconds(pids: list[int]) -> float:
+        return sum(int(Path(f"/proc/{p}/schedstat").read_text().split()[0]) for p in pids) / 1e9
+
+    with tempfile.TemporaryDirectory() as folder:
+        lines = [f"exec sleep 600 # python train.py --lr 0.001 --seed {i}" for i in range(count)]
+        owner = start_commands(tool, lines, folder)
+        time.sleep(seconds / 2)
+        everyone = family(owner.pid)
+        own = [pid for pid in everyone if Path(f"/proc/{pid}/comm").read_text() != "sleep\n"]
+        before = cpu_seconds(own)
+        time.sleep(seconds)
+        figures = sum(map(peak_megabytes, own)), (cpu_seconds(own) - before) / seconds * 100
+        owner.terminate()
+        subprocess.run(["kill", *map(str, everyone)], stderr=subprocess.DEVNULL)
+        owner.wait()
+    return figures
+
+
+def interleaved(repeats: int, **measures: Callable[[], float]) -> dict[str, list[float]]:
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(repeats)]
+    return {name: [figures[name] for figures in rounds] for name in measures}
+
+
+def python_jobs(count: int, repeats: int) -> None:
+    covey_rate(4 * CORES), pool_rate("forkserver", CORES)  # both servers have then imported
+    rates = interleaved(
+        repeats,
+        spawn=lambda: pool_rate("spawn", 2 * CORES),
+        forkserver=lambda: pool_rate("forkserver", count),
+        covey=lambda: covey_rate(count),
+    )
+    firsts = interleaved(repeats, **{name: lambda n=name: first_job_seconds(n) for name in rates})
+    table("A fresh process for each Python job", *rates)
+    print("| jobs a second |", " | ".join(map(cell, rates.values())), "|")
+    print("| seconds to the first |", " | ".join(map(cell, firsts.values())), "|")
+
+
+def commands(count: int, many: int, repeats: int, seconds: float) -> None:
+    tools = ("parallel", "covey")
+    rates = interleaved(repeats, **{tool: lambda t=tool: command_rate(t, count) for tool in tools})
+    ratio = statistics.median(rates["covey"]) / statistics.median(rates["parallel"])
+    table("Empty commands", "GNU parallel", "covey")
+    print(
+        f"| a second, of {count:,} |",
+        " | ".join(map(cell, rates.values())),
+        f"({ratio:.1f} times) |",
+    )
+    print(f"| a second, of {many:,} | not run | {command_rate('covey', many):,.0f} |")
+    memory, cpu = zip(*(while_waiting(tool, many, seconds) for tool in tools), strict=True)
+    print(f"| MB with {many:,} queued | {memory[0]:.0f} | {memory[1]:.0f} |")
+    print(f"| % of a core while waiting | {cpu[0]:.3f} | {cpu[1]:.3f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=float, default=1, help="of the job counts and waits")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    python_jobs(round(200 * args.scale), args.repeats)
+    count, many = round(1000 * args.scale), round(100_000 * args.scale)
+    commands(count, many, args.repeats, max(10 * args.scale, 1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Runs the command and scripts as users do, and watches their processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+# `make sanitize` names another build.
+COVEY = os.environ.get("COVEY_TEST_COMMAND") or str(Path(sys.executable).with_name("covey"))
+
+
+def command(*arguments, status=0, **options):
+    result = subprocess.run(
+        [COVEY, *map(str, arguments)], capture_output=True, text=True, timeout=60, **options
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Sanitizer" not in result.stderr
+    assert "runtime error" not in result.stderr
+    return result
+
+
+def run(*arguments, **options):
+    """The jobs of a `covey run`."""
+    return json.loads(command("run", "--json", *arguments, **options).stdout)
+
+
+def refusal(*arguments, **options):
+    return command(*arguments, status=2, **options).stderr
+
+
+def ps(*arguments):
+    result = subprocess.run([COVEY, "ps", "--json", *arguments], capture_output=True, text=True)
+    return json.loads(result.stdout or "[]")
+
+
+def states(jobs):
+    return [job["state"] for job in jobs]
+
+
+def logs(jobs):
+    return [Path(job["log"]).read_text() for job in jobs]
+
+
+def numbers(count):
+    return "--grid=i=" + ",".join(map(str, range(count)))
+
+
+def hear_interrupts():
+    """For preexec_fn: a shell that starts the tests in the background ignores SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def script(source, name="script.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    return [sys.executable, name]
+
+
+def output_of(arguments, **options):
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=120, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return value
+
+
+def stat(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return ["X", "0"]
+
+
+def is_alive(pid):
+    return stat(pid)[0] not in "ZX"
+
+
+def children(pid):
+    everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [other for other in everyone if int(stat(other)[1]) == pid]
+
+
+def descendants(pid):
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
+def most_at_once(spans):
+    return max(sum(start <= moment < end for start, end in spans) for moment, _ in spans)

@@ -1,0 +1,172 @@
+"""Python jobs that fail, and owners that are stopped."""
+
+import ctypes
+import os
+import pickle
+import resource
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import covey
+from helpers import children, descendants, is_alive, ps, script, states, wait_until
+
+
+def test_each_kind_of_failure_is_that_jobs_alone():
+    class Stubborn(Exception):
+        def __init__(self):
+            super().__init__("with a lock")
+            self.lock = threading.Lock()
+
+    def throw():
+        raise Stubborn
+
+    def work(action):
+        print("last words")
+        return action()
+
+    actions = [
+        lambda: 1 / 0,
+        throw,
+        lambda: ctypes.string_at(0),
+        lambda: os.kill(os.getpid(), signal.SIGKILL),
+        lambda: os._exit(0),
+        lambda: sys.exit(0),
+        lambda: time.sleep(600),
+        lambda: "fine",
+    ]
+    with pytest.raises(covey.JobsFailed, match="7 of 8 jobs failed") as caught:
+        covey.map(work, actions, timeout=2, max_jobs=4)
+    error = caught.value
+    assert error.results == [*error.failures, "fine"]
+    assert [failure.message.removeprefix("test_failing.") for failure in error.failures] == [
+        "ZeroDivisionError: division by zero",
+        "Stubborn: with a lock",
+        "killed by signal 11 (SIGSEGV)",
+        "killed by signal 9 (SIGKILL)",
+        "exited with status 0 and no result",
+        "exited with no result, by sys.exit(0)",
+        "timed out after 2.0s",
+    ]
+    assert all(failure.log.startswith("last words\n") for failure in error.failures)
+    assert "lambda: 1 / 0" in error.failures[0].traceback
+    assert all("in work" in error.failures[i].log for i in (2, 6))
+    assert "last words\nTraceback" in str(error)
+    assert Path(str(error).split("\n")[0].rpartition(" ")[2], "0.log").exists()
+    assert pickle.loads(pickle.dumps(error)).failures == error.failures
+
+
+def test_failures_can_be_returned_and_retried(caplog):
+    def flaky(needed):
+        with open(f"tries{needed}", "a") as tries:
+            count = tries.tell() + tries.write("x")
+        covey.job().report({"try": count})
+        return [count][needed > count]
+
+    results = covey.map(flaky, [2, 3], retries=1, errors="return")
+    assert results[0] == 2
+    assert isinstance(results[1], covey.Failure)
+    assert results.reports == [[{"try": 2}]] * 2
+    assert "job 0 will run again: IndexError" in caplog.text
+
+
+def test_a_failed_job_does_not_wait_for_its_threads():
+    def work(_):
+        threading.Thread(target=time.sleep, args=(600,)).start()
+        raise ValueError("early")
+
+    assert covey.map(work, [0], errors="return")[0].message == "ValueError: early"
+
+
+def test_a_result_that_cannot_be_written_halts_the_run_and_it_resumes():
+    def work(i):
+        if i == 1 and not Path("room").exists():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        with open(f"ran{i}", "a") as file:
+            file.write("x")
+        return bytes(5000)
+
+    with pytest.raises(RuntimeError, match=r"cannot write the result .* File too large") as caught:
+        covey.map(work, range(3), dir="d", max_jobs=1, errors="return")
+    assert caught.value.results[0] == bytes(5000)
+    Path("room").touch()
+    assert covey.map(work, range(3), dir="d") == [bytes(5000)] * 3
+    assert [Path(f"ran{i}").read_text() for i in range(3)] == ["x", "xx", "x"]
+
+
+OWNER = """
+import os, signal, subprocess, sys, time, torch, covey
+from pathlib import Path
+
+data = covey.share(torch.ones(100_000))
+
+def work(i):
+    with open("ran", "a") as ran:
+        ran.write(str(i))
+    if i == 1 and not Path("detached").exists():
+        child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        Path("detached").write_text(str(child.pid))
+        time.sleep(600)
+    return i + int(data[0])
+
+try:
+    if sys.argv[1] == "executor":
+        with covey.Executor(max_jobs=1) as executor:
+            futures = [executor.submit(work, i) for i in range(3)]
+    else:
+        print(covey.map(work, range(3), max_jobs=1, dir=sys.argv[1] or None))
+except KeyboardInterrupt as stop:
+    print(futures[0].result() if sys.argv[1] == "executor" else stop.results[0])
+    raise
+"""
+
+
+def start_owner(start, mode):
+    owner = start(mode, program=script(OWNER))
+    wait_until(lambda: Path("detached").exists() and Path("detached").read_text())
+    everyone = descendants(owner.pid)
+    assert int(Path("detached").read_text()) in everyone
+    return owner, everyone
+
+
+@pytest.mark.parametrize("mode", ["d", "executor"])
+def test_ctrl_c_ends_everything_and_keeps_what_is_done(start, mode):
+    owner, everyone = start_owner(start, mode)
+    owner.send_signal(signal.SIGINT)
+    assert owner.communicate(timeout=15)[0] == "1\n"
+    assert owner.returncode == -signal.SIGINT
+    wait_until(lambda: not any(map(is_alive, everyone)), 5)
+    assert Path("ran").read_text() == "01"
+
+
+@pytest.mark.parametrize("folder", ["d", ""])
+def test_a_killed_owner_leaves_nothing_and_resumes(start, folder):
+    shared = set(os.listdir("/dev/shm"))
+    owner, everyone = start_owner(start, folder)
+    owner.kill()
+    wait_until(lambda: not any(map(is_alive, everyone)), 10)
+    assert set(os.listdir("/dev/shm")) <= shared
+    assert list(Path("tmp").glob("covey*")) == os.listdir("state") == []
+    if folder:
+        assert states(ps("d")) == ["done", "interrupted", "queued"]
+        assert start("d", program=script(OWNER)).communicate(timeout=60)[0] == "[1, 2, 3]\n"
+        assert Path("ran").read_text() == "0112"
+
+
+def test_a_killed_supervisor_is_an_error_and_not_a_hang():
+    owner = os.getpid()
+
+    def work(_):
+        Path("job").write_text(str(os.getpid()))
+        for pid in children(owner):
+            if b"--supervise" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(600)
+
+    with pytest.raises(RuntimeError, match="supervisor was killed"):
+        covey.map(work, [0])
+    wait_until(lambda: not is_alive(int(Path("job").read_text())), 5)

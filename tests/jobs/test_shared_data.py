@@ -1,0 +1,181 @@
+"""covey.share, and the sharing of what the user forgot to share."""
+
+import collections
+import gc
+import os
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+import covey
+from helpers import wait_until
+
+
+def make_is_shared():
+    def is_shared(value):
+        address = value.data_ptr() if isinstance(value, torch.Tensor) else value.ctypes.data
+        maps = Path("/proc/self/maps").read_text()
+        spans = re.findall(r"^(\w+)-(\w+) .*memfd:covey", maps, re.MULTILINE)
+        return any(int(low, 16) <= address < int(high, 16) for low, high in spans)
+
+    return is_shared
+
+
+is_shared = make_is_shared()
+
+
+def shared_bytes():
+    gc.collect()
+    files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    return sum(f.stat().st_blocks * 512 for f in files if "memfd:covey " in os.readlink(f))
+
+
+def test_share_reaches_into_datasets_containers_and_closures():
+    class Slotted:
+        __slots__ = ("rows",)
+
+    Pair = collections.namedtuple("Pair", "a b")
+    captured, slotted = np.arange(2000.0), Slotted()
+    slotted.rows = np.ones(2000)
+    dataset = Subset(TensorDataset(torch.arange(2000.0)), range(5))
+    model = torch.nn.Linear(50, 50)
+    weight = model.weight
+    bundle = {
+        "set": dataset,
+        "in": [Pair(np.ones(2000), slotted)],
+        "f": lambda: captured,
+        "m": model,
+    }
+    bundle["self"] = bundle
+
+    def leaves(b):
+        pair = b["in"][0]
+        return [b["set"].dataset.tensors[0], pair.a, pair.b.rows, b["f"](), b["m"].weight.detach()]
+
+    sums = [float(leaf.sum()) for leaf in leaves(bundle)]
+    assert covey.share(bundle) is bundle
+    assert model.weight is weight
+    assert all(map(is_shared, leaves(bundle)))
+    before = shared_bytes()
+    assert covey.share(bundle) is bundle
+    assert shared_bytes() == before
+    found = covey.map(lambda b: [(is_shared(x), float(x.sum())) for x in leaves(b)], [bundle])
+    assert found == [[(True, total) for total in sums]]
+
+
+def values():
+    grid = np.arange(120_000.0).reshape(300, 400)
+    tensor = torch.arange(120_000.0).reshape(300, 400)
+    frozen = grid.copy()
+    frozen.flags.writeable = False
+    records = np.zeros(20_000, [("a", "i1"), ("b", "f8")])
+    return [
+        *(grid, grid.T, grid[::-1, ::3], grid[7], grid[:, 1], np.broadcast_to(grid[0], (99, 400))),
+        *(frozen, records, records["b"], np.array(["ab"] * 20_000), np.array([None] * 20_000)),
+        *(np.arange(20_000).astype("M8[s]"), np.ma.masked_less(grid, 9), np.zeros((0, 3))),
+        *(tensor, tensor.T, tensor[5:, ::2], tensor[7], tensor[0].expand(99, 400), tensor[0, 0]),
+        *(tensor.bfloat16(), tensor > 9, tensor.to(torch.uint16), (tensor * 1j).conj()),
+        *(tensor.to_sparse(), tensor.clone().requires_grad_(), torch.zeros(0, 3)),
+        torch.arange(2_000_000.0)[100:50_000],
+    ]
+
+
+@pytest.mark.parametrize("prepare", [covey.share, list])
+def test_every_layout_arrives_and_returns_intact(prepare):
+    (returned,) = covey.map(lambda x: x, [prepare(values())])
+    for found, expected in zip(returned, values(), strict=True):
+        assert (type(found), found.dtype) == (type(expected), expected.dtype)
+        if isinstance(expected, torch.Tensor):
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
+            assert found.requires_grad == expected.requires_grad
+        else:
+            np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("prepare", [covey.share, tuple])
+def test_an_edit_reaches_the_jobs_own_views_and_nobody_else(prepare):
+    tensor, array = torch.zeros(100_000), np.zeros(100_000)
+    data = prepare((tensor, tensor[:50_000], array, array[:50_000]))
+
+    def edit(amount):
+        data[0].add_(amount)
+        np.add(data[2], amount, out=data[2])
+        time.sleep(0.1)
+        return [(is_shared(x), float(x.max())) for x in data]
+
+    assert covey.map(edit, [1, 2, 3], max_jobs=2) == [[(True, n)] * 4 for n in (1, 2, 3)]
+    assert [x.max() for x in data] == [0] * 4
+
+
+def test_jobs_see_what_the_owner_wrote_between_calls():
+    shared, forgotten = covey.share(torch.zeros(100_000)), torch.zeros(100_000)
+    with covey.Executor() as executor:
+        futures = []
+        for value in (1, 2):
+            futures.append(executor.submit(torch.max, forgotten.fill_(value)))
+            assert covey.map(torch.max, [shared.fill_(value)]) == [value]
+        assert [future.result() for future in futures] == [1, 2]
+
+
+@pytest.mark.parametrize("prepare", [covey.share, torch.asarray])
+def test_eight_jobs_on_a_gigabyte_use_one_copy(prepare):
+    before, names = shared_bytes(), set(os.listdir("/dev/shm"))
+    data = prepare(torch.ones(250_000_000))
+
+    def read(item):
+        total = float(data[::1024].sum() + item[1][::1024].sum())
+        Path(f"reading{item[0]}").touch()
+        wait_until(lambda: len(list(Path().glob("reading*"))) == 8)
+        parts = re.split(r"\n(?=\w+-\w+ )", Path("/proc/self/smaps").read_text())
+        ours = [part for part in parts if "memfd:covey" in part]
+        own = sum(int(re.search(r"Anonymous: +(\d+)", part)[1]) for part in ours) * 1024
+        return total, is_shared(data), own, set(os.listdir("/dev/shm")) <= names, owners_bytes()
+
+    def owners_bytes(pid=os.getpid()):  # noqa: B008
+        files = [path for path in Path(f"/proc/{pid}/fd").iterdir() if path.exists()]
+        return sum(f.stat().st_blocks * 512 for f in files if "memfd:covey " in os.readlink(f))
+
+    results = covey.map(read, [(i, data) for i in range(8)], max_jobs=8)
+    assert {result[:4] for result in results} == {(2 * 244_141, True, 0, True)}
+    assert 1e9 <= max(result[4] for result in results) - before < 1.01e9
+    data = results = None
+    assert shared_bytes() <= before
+
+
+def test_a_slice_travels_without_the_rest():
+    data = torch.arange(10_000_000.0)
+    assert covey.map(lambda x: x.untyped_storage().nbytes(), [data[:9], data[:50_000]]) == [
+        36,
+        200_000,
+    ]
+    assert covey.map(lambda _: data[:9], [0])[0].untyped_storage().nbytes() == 36
+
+
+def test_a_mapped_file_is_mapped_again():
+    np.save("rows.npy", np.arange(100_000))
+    rows = covey.share(np.load("rows.npy", mmap_mode="r")[10::2])
+    assert covey.map(lambda x: (x[:2].tolist(), is_shared(x), x.flags.writeable), [rows]) == [
+        ([10, 12], False, False)
+    ]
+
+
+def test_a_shared_model_trains_apart_in_each_job():
+    model = covey.share(torch.nn.Linear(200, 200))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    start = model.weight.detach().clone()
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model.weight.sum().backward()
+            optimizer.step()
+        return model
+
+    for steps, trained in enumerate(covey.map(train, range(3))):
+        torch.testing.assert_close(trained.weight.detach(), start - steps)
+    assert torch.equal(model.weight, start)
