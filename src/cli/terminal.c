@@ -102,7 +102,7 @@ static void end_line(text *to, size_t start, int width)
         text_cut(to, to->length - 1);
     if (width > 3 && characters(text_string(to) + start) > width) {
         size_t end = start;
-        for (int kept = 0; (kept += starts_character(to->data[end])) <= width - 3;)
+        for (int kept = 0; (kept += starts_character(text_string(to)[end])) <= width - 3;)
             end++;
         text_cut(to, end);
         text_add_string(to, "...");

@@ -101,6 +101,7 @@ def test_tables_as_people_save_them(content):
 
 def test_cells_keep_whatever_they_hold():
     assert rows('lr,name\n" 1,""2""\n3", x;y \n,z\n') == [[' 1,"2"\n3', " x;y "], ["", "z"]]
+    assert rows('{"lr": -Infinity, "name": NaN}') == [["-Infinity", "NaN"]]
     assert rows('{"lr": {"a": [1, 2]}, "name": true}') == [['{"a": [1, 2]}', "true"]]
 
 
@@ -110,7 +111,8 @@ def test_a_table_crosses_with_a_grid():
 
 
 def test_what_was_assumed_is_said():
-    said = command("run", "--dry-run", "--table=-", "--", "x", "{lr}", input="T\nlr;n\n0,1;a\n")
+    said = command("run", "--dry-run", "--table=-", "--", "x", "{lr}", input="T\nlr;n\n0,1;a\n;35")
+    assert "line 4 has nothing for {lr}" in said.stderr
     assert "line 2 is the header" in said.stderr
     assert 'line 3: "0,1" goes to the job as it is' in said.stderr
 
@@ -125,6 +127,7 @@ def test_what_was_assumed_is_said():
         ('lr,name\n1,"a\n2,b\n', "line 2 has a quote that is not closed"),
         ("lr,name,lr\n1,a,2\n", 'two columns are named "lr"'),
         ("LR;Name\n1;a\n", "uses none of its columns, which seem to be {LR} {Name}"),
+        ("lr,Name\n1,a\n", "has {name}, but the values are named {Name}"),
         ("lr,name\n1,é\n".encode("cp1252"), "line 2 is not UTF-8"),
         (b"PK\3\4\0", "workbook"),
         ("lr,name\n1,\0\n", "line 2 has a zero byte"),

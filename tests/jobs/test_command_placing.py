@@ -1,5 +1,6 @@
 """Placement on simulated GPUs, through the real loader and the real supervisor."""
 
+import itertools
 import json
 import os
 import time
@@ -127,7 +128,7 @@ def test_a_card_is_reused_when_its_memory_is_back(gpus, traits):
     jobs = gpu_jobs(3, use=7, seconds=0) + gpu_jobs(1, use=15, seconds=0)
     assert attempts(jobs) == [1] * 4
     uses = gpus.uses()
-    assert all(after[1] - before[2] >= 0.4 for before, after in zip(uses, uses[1:], strict=False))
+    assert all(after[1] - before[2] >= 0.4 for before, after in itertools.pairwise(uses))
 
 
 def test_an_unknown_reading_is_not_zero(gpus):

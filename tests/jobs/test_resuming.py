@@ -98,7 +98,8 @@ def train(config, epochs=7):
     return [part for part in parts if part in {"p", "q"} | NAMES], DATA * RATE, train
 """
 MODULES = {
-    "helper": "LIMIT = 8\ndef used(): return inner()\ndef inner(): return 9\ndef spare(): return 10",
+    "helper": "LIMIT = 8\ndef used(): return inner()\n"
+    "def inner(): return 9\ndef spare(): return 10",
     "lazy": "import lazier",
     "lazier": "DEPTH = 11",
 }

@@ -132,14 +132,6 @@ static const char *read_header(table *t, header *h)
     return rows;
 }
 
-__attribute__((format(printf, 2, 0))) static void add_note(table *t, const char *format, int line,
-                                                           const char *value)
-{
-    text note = {0};
-    text_format(&note, format, line, value);
-    LIST_ADD(t->notes, note.data);
-}
-
 static bool has_decimal_comma(const char *value)
 {
     static const char digits[] = "0123456789";
@@ -147,6 +139,23 @@ static bool has_decimal_comma(const char *value)
     size_t whole = strspn(value, digits);
     return whole && value[whole] == ',' && strspn(value + whole + 1, digits) &&
            !value[whole + 1 + strspn(value + whole + 1, "0123456789eE+-")];
+}
+
+typedef struct oddities {
+    bool comma, gap;
+} oddities;
+
+/* Once for each kind. A gap often marks a row of units or totals. */
+static void note_odd_value(table *t, oddities *noted, int line, const char *name, const char *value)
+{
+    if (!noted->comma && has_decimal_comma(value)) {
+        table_note(t, "line %d: \"%s\" goes to the job as it is, with its comma", line, value);
+        noted->comma = true;
+    }
+    if (!noted->gap && is_blank(value)) {
+        table_note(t, "line %d has nothing for {%s}, and is a job all the same", line, name);
+        noted->gap = true;
+    }
 }
 
 static covey_status check_width(const strings *cells, const header *h, int line)
@@ -165,7 +174,7 @@ static covey_status read_rows(table *t, const char *content, const char *at, con
     strings cells = {0};
     text row = {0};
     covey_status status = COVEY_OK;
-    bool watches_commas = h->dialect.separator != ',';
+    oddities noted = {.comma = h->dialect.separator == ','};
     const char *start = content;
     for (int line = 1; !status && at && *at; text_cut(&row, 0)) {
         line += line_number(start, at) - 1;
@@ -183,11 +192,8 @@ static covey_status read_rows(table *t, const char *content, const char *at, con
             const char *name = t->names.items[i], *value = cells.items[i];
             if (*name && strings_find(&t->names, name) == i)
                 PACK(&row, STRING(name), STRING(value));
-            if (watches_commas && has_decimal_comma(value) && strings_find(wanted, name) >= 0) {
-                add_note(t, "line %d: \"%s\" goes to the job as it is, with its comma", line,
-                         value);
-                watches_commas = false;
-            }
+            if (strings_find(wanted, name) >= 0)
+                note_odd_value(t, &noted, line, name, value);
         }
         status = table_add_row(t, &row);
     }
@@ -210,7 +216,7 @@ covey_status parse_csv(table *t, const char *content, const strings *wanted)
             return FAIL(COVEY_INVALID, "two columns are named \"%.100s\"", name);
     }
     if (content + strspn(content, " \t\n,;") < h.start)
-        add_note(t, "line %d is the header, and what is above it %s", line_number(content, h.start),
-                 "is left out");
+        table_note(t, "line %d is the header, and what is above it is left out",
+                   line_number(content, h.start));
     return read_rows(t, content, rows, &h, wanted);
 }

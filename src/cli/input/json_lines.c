@@ -1,6 +1,7 @@
 /* SQLite validates each line and decodes its strings. The members are split here, since SQLite
  * would rewrite numbers, and a job must get 1e-3 or 0.10 as it was written. */
 #include "cli/input/table.h"
+#include "jobs/common/json.h"
 
 #include <sqlite3.h>
 #include <stdlib.h>
@@ -61,9 +62,21 @@ static const char *read_value(text *value, const reader *r, const char *at)
     return end + strspn(end, SPACES);
 }
 
+/* Python writes NaN and Infinity, which SQLite refuses. */
+static bool is_valid(reader *r, const char *at, size_t length)
+{
+    char *line = copy_bytes(at, length);
+    text strict = {0};
+    json_strict(&strict, line);
+    bool is_json = evaluate(&r->value, r->validate, text_string(&strict), strict.length);
+    text_free(&strict);
+    free(line);
+    return is_json;
+}
+
 static covey_status read_object(table *t, reader *r, const char *at, size_t length)
 {
-    if (*at != '{' || !evaluate(&r->value, r->validate, at, length))
+    if (*at != '{' || !is_valid(r, at, length))
         return FAIL(COVEY_INVALID, "is not a whole JSON object; JSON Lines has one on each line, "
                                    "with no commas or brackets between them");
     text_cut(&r->row, 0);

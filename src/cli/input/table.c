@@ -3,6 +3,9 @@
 #include "cli/input/decode.h"
 #include "jobs/run/options.h"
 
+#include <stdarg.h>
+#include <stdio.h>
+
 static bool has_json_line(const char *content)
 {
     /* Also under a title, to be refused for what it is. */
@@ -36,6 +39,16 @@ covey_status table_add_row(table *t, const text *row)
     PACK(&t->rows, BYTES(field_of(row)));
     t->row_count++;
     return COVEY_OK;
+}
+
+void table_note(table *t, const char *format, ...)
+{
+    char *note;
+    va_list arguments;
+    va_start(arguments, format);
+    if (vasprintf(&note, format, arguments) >= 0)
+        LIST_ADD(t->notes, note);
+    va_end(arguments);
 }
 
 const char *row_value(field row, const char *name, size_t length)

@@ -18,6 +18,7 @@ void table_free(table *t);
 
 /* For the two formats. */
 covey_status table_add_row(table *t, const text *row);
+__attribute__((format(printf, 2, 3))) void table_note(table *t, const char *format, ...);
 covey_status parse_csv(table *t, const char *content, const strings *wanted);
 covey_status parse_json_lines(table *t, const char *content, const strings *wanted);
 

@@ -124,11 +124,31 @@ static void note_stray_names(workload *w, const strings *used, const axes *grid,
     }
 }
 
+/* Otherwise {seed} would be covey's own, with a column "Seed" beside it. */
+static covey_status check_spelling(const char *declared, const strings *used, const axes *grid,
+                                   const table *t)
+{
+    for (int i = 0; strings_find(used, declared) < 0 && i < used->count; i++) {
+        const char *name = used->items[i];
+        if (strcasecmp(name, declared) == 0 && strings_find(&t->names, name) < 0 &&
+            !axis_named(grid, name, strlen(name)))
+            return FAIL(COVEY_INVALID,
+                        "the command has {%.100s}, but the values are named {%.100s}", name,
+                        declared);
+    }
+    return COVEY_OK;
+}
+
 static covey_status add_points(workload *w, char *const *command, const axes *grid, const table *t,
                                const strings *used)
 {
+    for (int i = 0; i < t->names.count; i++)
+        if (check_spelling(t->names.items[i], used, grid, t))
+            return COVEY_INVALID;
     double points = 1;
     for (int i = 0; i < grid->count; i++) {
+        if (check_spelling(grid->items[i].name, used, grid, t))
+            return COVEY_INVALID;
         points *= grid->items[i].values.count;
         if (strings_find(&t->names, grid->items[i].name) >= 0)
             return FAIL(COVEY_INVALID, "%.100s is in both --grid and --table", grid->items[i].name);

@@ -57,16 +57,25 @@ void json_number(text *to, double number)
     text_add_string(to, digits);
 }
 
+static size_t special_number_length(const char *json)
+{
+    static const char *const names[] = {"NaN", "Infinity", "-Infinity"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (starts_with(json, names[i]))
+            return strlen(names[i]);
+    return 0;
+}
+
 void json_strict(text *to, const char *json)
 {
     for (bool in_string = false; *json;) {
-        size_t length = *json == '\\' && json[1] ? 2 : 1;
         in_string ^= *json == '"';
-        if (in_string || !(*json == 'N' || json[*json == '-'] == 'I')) {
-            text_add(to, json, length);
-        } else {
-            length = strcspn(json, ",]}");
+        size_t length = in_string ? 0 : special_number_length(json);
+        if (length) {
             text_add_string(to, "null");
+        } else {
+            length = *json == '\\' && json[1] ? 2 : 1;
+            text_add(to, json, length);
         }
         json += length;
     }

@@ -21,6 +21,7 @@ enum { PROC_FILE_LIMIT = 1 << 20 };
 typedef struct process {
     pid_t pid, parent;
     bool is_alive;
+    int64_t activity; /* its page faults and resident pages */
 } process;
 
 typedef LIST(process) processes;
@@ -40,7 +41,13 @@ static process look_up(pid_t pid)
     const char *rest = read_proc(&stat, pid, "stat") ? strrchr(text_string(&stat), ')') : NULL;
     if (rest && strlen(rest) > 4) {
         found.is_alive = !strchr("ZX", rest[2]);
-        found.parent = (pid_t)strtol(rest + 4, NULL, 10);
+        char *at;
+        found.parent = (pid_t)strtol(rest + 4, &at, 10);
+        enum { AFTER_PARENT = 5, MINOR_FAULTS = 10, RESIDENT_PAGES = 24 }; /* as in proc(5) */
+        for (int column = AFTER_PARENT; column <= RESIDENT_PAGES; column++) {
+            int64_t value = strtoll(at, &at, 10);
+            found.activity += column == MINOR_FAULTS || column == RESIDENT_PAGES ? value : 0;
+        }
     }
     text_free(&stat);
     return found;
@@ -141,11 +148,26 @@ static int64_t number_after(const text *content, const char *key)
     return at ? strtoll(at + strlen(key), NULL, 10) : -1;
 }
 
-int64_t descendants_memory(void)
+/* Changes when one of them takes or frees memory, forks or ends. */
+static int64_t activity_of(const pids *members)
 {
+    int64_t sum = 0;
+    for (int i = 0; i < members->count; i++)
+        sum += look_up(members->items[i]).activity;
+    return sum;
+}
+
+bool gauge_read(memory_gauge *g)
+{
+    if (g->members.count && activity_of(&g->members) == g->activity)
+        return false;
     processes found = descendants(NULL);
+    g->members.count = 0;
+    g->activity = 0;
     int64_t kilobytes = 0;
     for (int i = 0; i < found.count; i++) {
+        LIST_ADD(g->members, found.items[i].pid);
+        g->activity += found.items[i].activity;
         text content = {0};
         read_proc(&content, found.items[i].pid, "smaps_rollup");
         int64_t own = number_after(&content, "\nPss_Anon:");
@@ -155,7 +177,8 @@ int64_t descendants_memory(void)
         text_free(&content);
     }
     free(found.items);
-    return kilobytes * 1024;
+    g->bytes = kilobytes * 1024;
+    return true;
 }
 
 int64_t kernel_memory_kills(void)

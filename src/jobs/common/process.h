@@ -26,9 +26,15 @@ int signal_descendants(int signal, const pids *spared);
 /* Kills and reaps them. The caller must be a subreaper, or orphans escape. */
 void end_descendants(const pids *spared);
 
-/* Bytes that neither a file nor shared memory backs, with forked pages divided among their users.
- */
-int64_t descendants_memory(void);
+typedef struct memory_gauge {
+    /* That neither a file nor shared memory backs, with forked pages divided among their users. */
+    int64_t bytes;
+    pids members;
+    int64_t activity;
+} memory_gauge;
+
+/* Measures this process's descendants. False, and nearly free, if none has run since last time. */
+bool gauge_read(memory_gauge *g);
 /* How many processes the kernel has killed for want of memory since boot. */
 int64_t kernel_memory_kills(void);
 

@@ -165,7 +165,7 @@ static covey_status take_from_nvml(cards *c, const char *visible, const card_lis
         return COVEY_SYSTEM;
     c->in_pci_order = true;
     c->needs_uuids |= uses_mps();
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; all->count && i < count; i++) {
         card picked = all->items[chosen[i]];
         snprintf(picked.entry, sizeof picked.entry, "%d", picked.ordinal);
         LIST_ADD(c->list, picked);

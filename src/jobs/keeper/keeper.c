@@ -30,6 +30,7 @@ typedef struct watch {
     bool was_stopped; /* before its end, so even a status of 0 is no success */
     int status;
     int64_t peak_memory;
+    memory_gauge gauge;
     double started, terminate_at, kill_at, read_memory_at;
 } watch;
 
@@ -151,7 +152,8 @@ static void keep_time(watch *w)
         signal_descendants(SIGKILL, NULL);
     }
     if (time >= w->read_memory_at) {
-        SEND(&w->keeper->supervisor, STRING("memory"), NUMBER(descendants_memory()));
+        if (gauge_read(&w->gauge))
+            SEND(&w->keeper->supervisor, STRING("memory"), NUMBER(w->gauge.bytes));
         /* With many processes on the machine, a reading is itself slow. */
         double pause = fmax((time - w->started) * READING_RATIO, (now() - time) * 50);
         w->read_memory_at = time + fmin(fmax(pause, FIRST_READING), RAREST_READING);
@@ -228,6 +230,7 @@ void covey_keeper_watch(covey_keeper *k, pid_t child)
     SEND(&k->supervisor, STRING("gone"), NUMBER(0), NUMBER(w.status), NUMBER(w.was_stopped),
          NUMBER(w.peak_memory), NUMBER(w.output.error), BYTES(field_of(&w.output.tail)));
     text_free(&w.output.tail);
+    free(w.gauge.members.items);
 }
 
 static _Noreturn void execute(covey_keeper *k)

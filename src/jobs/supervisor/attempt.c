@@ -102,8 +102,8 @@ void take_outcome(supervisor *s, attempt *a, field message)
     o->kind = equal(kind, "returned") ? RETURNED : equal(kind, "raised") ? RAISED : COULD_NOT_SAVE;
     o->result_bytes = take_number(&message);
     int64_t allocated = take_number(&message);
-    text *parts[] = {&o->message, &o->trace, &o->details};
-    for (int i = 0; i < LENGTH(parts); i++) {
+    text *parts[] = {&o->message, &o->trace, &o->details, NULL};
+    for (int i = 0; parts[i]; i++) {
         field part = take_field(&message);
         text_add(parts[i], part.data, part.length);
     }

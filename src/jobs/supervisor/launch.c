@@ -170,9 +170,10 @@ static void send_job(supervisor *s, attempt *a, const char *dir)
     SEND(&a->keeper->channel, STRING("launch"),
          STRING(folder_job_path(&log, s->folder, JOB_LOG, j->id)), BYTES(field_of(&note)),
          BYTES(field_of(&variables)), BYTES(field_of(&payload)));
-    text *used[] = {&log, &note, &variables, &payload};
-    for (int i = 0; i < LENGTH(used); i++)
-        text_free(used[i]);
+    text_free(&log);
+    text_free(&note);
+    text_free(&variables);
+    text_free(&payload);
 }
 
 static void announce_start(supervisor *s, const attempt *a)
