@@ -54,7 +54,7 @@ static int dispatch(const char *verb, char **rest)
     if (equal(verb, "--version"))
         return puts("covey " COVEY_PROJECT_VERSION) < 0;
     /* covey's own processes, which `ps` would otherwise call "exe". */
-    prctl(PR_SET_NAME, "covey");
+    prctl(PR_SET_NAME, process_name(verb));
     if (equal(verb, "--supervise"))
         return supervisor_main(*rest ? (int)strtol(*rest, NULL, 10) : PEER_FD);
     if (equal(verb, "--keep"))

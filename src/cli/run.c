@@ -1,6 +1,8 @@
 /* `covey run` owns a supervisor, as covey.map does, and shows what it says. */
+#include "base/hash.h"
 #include "cli/cli.h"
 #include "cli/input/template.h"
+#include "cli/interrupt.h"
 #include "cli/progress.h"
 #include "cli/request.h"
 #include "jobs/common/clock.h"
@@ -8,6 +10,7 @@
 #include "jobs/common/process.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -15,15 +18,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { GRACE_MILLISECONDS = 5000, LONGEST_FINAL_TABLE = 100 };
+enum { LONGEST_FINAL_TABLE = 100 };
 
 typedef struct owner {
     run_request request;
     text folder;
     channel supervisor;
     progress progress;
-    int signal;
-    bool is_open, is_closed, was_refused, was_halted;
+    bool is_interrupted, is_open, is_closed, was_refused, was_halted;
 } owner;
 
 typedef struct described_job {
@@ -74,20 +76,30 @@ static void name_folder(text *folder, const char *given)
     text_format(folder, "covey-runs/%s-%d", stamp, getpid());
 }
 
+static void add_part(text *setting, const char *name, field value)
+{
+    uint64_t digest = 0;
+    for (size_t i = 0; i < value.length; i++)
+        digest = hash64(digest, (unsigned char)value.data[i]);
+    text_format(setting, "%016" PRIx64 " %s\n", digest, name);
+}
+
 static void send_open(owner *o)
 {
     /* Absolute, since jobs may change directory. */
-    text path = {0}, rules = {0};
-    char *here = *text_string(&o->folder) == '/' ? NULL : getcwd(NULL, 0);
-    text_format(&path, "%s%s%s", here ? here : "", here ? "/" : "", text_string(&o->folder));
+    text path = {0}, setting = {0};
+    char *here = getcwd(NULL, 0);
+    bool is_relative = here && *text_string(&o->folder) != '/';
+    text_format(&path, "%s%s%s", is_relative ? here : "", is_relative ? "/" : "",
+                text_string(&o->folder));
+    add_part(&setting, "the working directory", wire_string(here ? here : "").bytes);
+    add_part(&setting, "--metric", field_of(&o->request.metric_rules));
     free(here);
-    for (field given = field_of(&o->request.metric_rules); given.length;)
-        text_format(&rules, "%s\n", take_string(&given));
     SEND(&o->supervisor, STRING("open"), BYTES(field_of(&path)), STRING("command"),
-         BYTES(field_of(&rules)), NUMBER(-1), NUMBER(false), NUMBER(false),
+         BYTES(field_of(&setting)), NUMBER(-1), NUMBER(false), NUMBER(false),
          BYTES(field_of(&o->request.options)), BYTES(field_of(&o->request.metric_rules)));
     text_free(&path);
-    text_free(&rules);
+    text_free(&setting);
 }
 
 static void send_jobs(owner *o)
@@ -117,15 +129,15 @@ static void hear(owner *o, field message)
     const char *verb = take_string(&message);
     if (equal(verb, "opened")) {
         o->is_open = true;
-        if (!o->signal)
+        if (!o->is_interrupted)
             send_jobs(o);
     } else if (equal(verb, "refused") || equal(verb, "closed")) {
-        bool has_cause = take_number(&message);
-        if (has_cause)
+        int64_t status = take_number(&message);
+        if (status && !(status == COVEY_CANCELLED && o->is_interrupted))
             progress_say(&o->progress, "%s", take_string(&message));
         o->is_closed = equal(verb, "closed");
         o->was_refused |= !o->is_closed;
-        o->was_halted |= has_cause;
+        o->was_halted |= status != COVEY_OK;
     } else {
         if (o->request.prints_output && (equal(verb, "ended") || equal(verb, "skipped")))
             print_output(o, message);
@@ -133,28 +145,25 @@ static void hear(owner *o, field message)
     }
 }
 
-static void interrupt(owner *o, int number)
+static void mention_interrupt(owner *o)
 {
-    if (!o->signal)
-        progress_say(&o->progress, "stopping the jobs%s",
-                     number == SIGINT ? "; Ctrl-C again kills them at once" : "");
-    SEND(&o->supervisor, STRING("stop"), NUMBER(o->signal ? 0 : GRACE_MILLISECONDS));
-    o->signal = number;
+    if (o->is_interrupted || !interrupt_signal())
+        return;
+    o->is_interrupted = true;
+    progress_say(&o->progress, "stopping the jobs%s",
+                 interrupt_signal() == SIGINT ? "; Ctrl-C again kills them at once" : "");
     o->progress.draw_at = 0;
 }
 
-static void follow(owner *o, int signals)
+static void follow(owner *o)
 {
     channel *supervisor = &o->supervisor;
     while (!supervisor->ended && !o->is_closed) {
         channel_flush(supervisor);
-        struct pollfd ready[] = {{supervisor->fd, channel_events(supervisor), 0},
-                                 {signals, POLLIN, 0}};
-        poll(ready, LENGTH(ready), poll_timeout(progress_draw(&o->progress)));
-        int number = ready[1].revents ? take_signals(signals) : 0;
-        if (number)
-            interrupt(o, number);
-        if (ready[0].revents)
+        struct pollfd ready = {supervisor->fd, channel_events(supervisor), 0};
+        poll(&ready, 1, poll_timeout(progress_draw(&o->progress)));
+        mention_interrupt(o);
+        if (ready.revents)
             channel_receive(supervisor);
         for (field message; channel_next(supervisor, &message);)
             hear(o, message);
@@ -163,16 +172,31 @@ static void follow(owner *o, int signals)
         progress_say(&o->progress, "the run's supervisor was killed, and its jobs with it");
 }
 
+static void mention_unmatched(record *r, field rules)
+{
+    while (rules.length) {
+        const char *rule = take_string(&rules);
+        char *name = copy_bytes(rule, strcspn(rule, "="));
+        sqlite3_stmt *row =
+            QUERY(&r->database, "SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM reports WHERE name = ?)",
+                  SQL_TEXT(name));
+        while (database_row(&r->database, row))
+            say("--metric %s matched no line", name);
+        free(name);
+    }
+}
+
 static void print_results(const owner *o)
 {
     const run_request *request = &o->request;
     bool wants_table = !request->is_quiet && !request->prints_output &&
                        request->workload.count <= LONGEST_FINAL_TABLE;
-    if (!request->as_json && !wants_table)
-        return;
     record r;
-    if (record_open(&r, text_string(&o->folder)) || print_jobs(&r, request->as_json))
+    if (record_open(&r, text_string(&o->folder)) ||
+        ((request->as_json || wants_table) && print_jobs(&r, request->as_json)))
         say("%s", covey_last_error());
+    else if (o->progress.tally.done)
+        mention_unmatched(&r, field_of(&request->metric_rules));
     database_close(&r.database);
     fflush(stdout);
 }
@@ -201,24 +225,22 @@ static int supervise(owner *o)
         LIST_ADD(o->progress.labels, copy_string(take_job(&messages).label));
     o->progress.is_quiet = o->request.is_quiet;
     progress_open(&o->progress);
-    int signals = open_signals();
     pid_t supervisor;
     if ((o->supervisor.fd = spawn_self(&supervisor, "--supervise")) < 0)
         refuse("cannot start the supervisor: %s", strerror(errno));
+    forward_interrupts(supervisor);
     send_open(o);
-    follow(o, signals);
+    follow(o);
+    stop_forwarding();
     channel_close(&o->supervisor);
     waitpid(supervisor, NULL, 0);
     progress_close(&o->progress);
-    reset_signals();
     bool is_complete = o->progress.tally.done == o->request.workload.count && !o->was_halted;
     if (o->is_open) {
         print_results(o);
         sum_up(o, is_complete);
     }
-    /* Dying of the signal tells a calling shell to stop its own loop too. */
-    if (o->signal)
-        raise(o->signal);
+    die_if_interrupted();
     return o->was_refused ? EXIT_USAGE : is_complete ? 0 : EXIT_JOBS_FAILED;
 }
 

@@ -22,7 +22,7 @@ typedef struct load {
     int64_t baseline;    /* others' memory when the latest job started */
 } load;
 
-static int64_t reserved_bytes(portion p, const card_state *card)
+int64_t reserved_bytes(portion p, const card_state *card)
 {
     return p.memory && p.per_gpu != 1 ? p.memory : max64(card->total, 0) / p.per_gpu;
 }
@@ -311,9 +311,10 @@ bool more_room(portion *had, const machine_view *view, int gpus, int64_t room)
         had->memory = larger;
         return true;
     }
-    *had = (portion){2 * had->memory, had->per_gpu / 2};
-    if (had->per_gpu == 1 || (had->memory && cards_offering(view, gpus, had->memory) < gpus))
-        *had = (portion){.per_gpu = 1};
+    portion doubled = {2 * had->memory, had->per_gpu / 2};
+    bool needs_whole =
+        doubled.per_gpu == 1 || (had->memory && cards_offering(view, gpus, doubled.memory) < gpus);
+    *had = needs_whole ? (portion){had->memory, 1} : doubled;
     return true;
 }
 
@@ -321,7 +322,7 @@ portion measured_portion(const machine_view *view, int64_t peak, int per_gpu)
 {
     int64_t memory = max64(peak + peak / 5, 2 * CONTEXT_MEMORY);
     if (per_gpu == 1 || !cards_offering(view, 1, 2 * memory))
-        return (portion){.per_gpu = 1};
+        return (portion){cards_offering(view, 1, peak) ? peak : 0, 1};
     return (portion){memory, per_gpu};
 }
 

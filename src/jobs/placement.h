@@ -71,6 +71,7 @@ typedef struct decision {
 /* `claim` is the cards of this job's previous wait. */
 decision place(const machine_view *view, const request *wanted, card_set claim);
 
+int64_t reserved_bytes(portion p, const card_state *card);
 /* Memory on a card that belongs to no holding. */
 int64_t others_memory(const machine_view *view, int card);
 /* The most that one job could get of a card, once covey's jobs have left it. */

@@ -56,7 +56,7 @@ static holding holding_of(const world *w, const sim_job *job, int card)
                      true};
 }
 
-static machine_view look(world *w, const sim_job *left_out)
+static machine_view look(world *w, bool omits_ended)
 {
     machine_view view = {.card_count = w->card_count,
                          .holdings = w->holdings,
@@ -66,7 +66,8 @@ static machine_view look(world *w, const sim_job *left_out)
         int64_t free = w->sizes[card] - w->strangers[card];
         for (sim_job *job = w->jobs; job < w->jobs + w->job_count; job++) {
             free -= use_now(w, job, card);
-            if (job != left_out && !job->is_released && has_card(job->cards, card))
+            if (!(omits_ended && w->tick >= job->ends_at) && !job->is_released &&
+                has_card(job->cards, card))
                 w->holdings[view.holding_count++] = holding_of(w, job, card);
         }
         assert_true(free >= 0);
@@ -100,7 +101,7 @@ static sim_job next_job(world *w)
 {
     world idle = *w;
     idle.job_count = 0;
-    machine_view view = look(&idle, NULL);
+    machine_view view = look(&idle, false);
     for (;;) {
         request wanted = {.gpus = random_int(0, 3) ? 1 : random_int(1, w->card_count),
                           .cores = random_int(0, 3) ? 0 : random_int(1, w->cores)};
@@ -163,7 +164,7 @@ static void release_drained(world *w)
         const sim_job *job = &w->jobs[i];
         if (w->tick < job->ends_at)
             continue;
-        machine_view view = look(w, job);
+        machine_view view = look(w, true);
         bool is_back = true;
         for (int card = 0; !job->is_released && card < w->card_count; card++) {
             holding ended = holding_of(w, job, card);
@@ -183,7 +184,7 @@ static void place_heads(world *w)
     int claimed_cores = 0;
     for (int i = 0; i < RUNS;) {
         sim_job *head = &w->heads[i];
-        machine_view view = look(w, NULL);
+        machine_view view = look(w, false);
         view.claimed = claimed;
         view.cores_others = claimed_cores;
         decision d = place(&view, &head->wanted, head->cards);
@@ -245,12 +246,14 @@ static void more_room_ends_at_the_largest_card_alone(void **state)
     (void)state;
     machine_view view = two_cards();
     portion p = {.memory = 5 * GB};
-    const int64_t steps[] = {10 * GB, 20 * GB, 0};
+    const int64_t steps[] = {10 * GB, 20 * GB, 20 * GB};
     for (int i = 0; i < COUNT(steps); i++) {
         assert_true(more_room(&p, &view, 1, 8 * GB));
         assert_int_equal(p.memory, steps[i]);
     }
     assert_int_equal(p.per_gpu, 1);
+    assert_int_equal(place(&view, &(request){1, p, 0, 0}, 0).cards, only_card(1));
+    p.memory = 0;
     assert_true(more_room(&p, &view, 1, 8 * GB));
     assert_int_equal(place(&view, &(request){1, p, 0, 0}, 0).cards, only_card(1));
     assert_false(more_room(&p, &view, 1, 24 * GB));

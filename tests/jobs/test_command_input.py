@@ -89,6 +89,8 @@ PLAIN = "lr,name\n0.10,a b\n1e-3,é\n"
         PLAIN.replace("\n", "\n\n,\n"),
         "sep=;\n" + PLAIN.replace(",", ";"),
         "Sweep of May, second try, by lr\n\n" + PLAIN,
+        "| lr | name |\n|---|:--|\n| 0.10 | a b |\n| 1e-3 | é |\n",
+        PLAIN + "# tried, too slow\n",
         '"lr","name"\n"0.10","a b"\n"1e-3","é"\n',
         ",name,lr\n0,a b,0.10\n1,é,1e-3\n",
         "lr,name\n0.10,a b\n# skipped\n\ufefflr,name\n1e-3,é\n",
@@ -111,8 +113,11 @@ def test_a_table_crosses_with_a_grid():
 
 
 def test_what_was_assumed_is_said():
-    said = command("run", "--dry-run", "--table=-", "--", "x", "{lr}", input="T\nlr;n\n0,1;a\n;35")
+    said = command(
+        "run", "--dry-run", "--table=-", "--", "x", "{lr}", input="T\nlr;n\n0,1;a\n;35\n#1;b"
+    )
     assert "line 4 has nothing for {lr}" in said.stderr
+    assert "line 5 is a job; a space after its #" in said.stderr
     assert "line 2 is the header" in said.stderr
     assert 'line 3: "0,1" goes to the job as it is' in said.stderr
 
@@ -127,6 +132,8 @@ def test_what_was_assumed_is_said():
         ('lr,name\n1,"a\n2,b\n', "line 2 has a quote that is not closed"),
         ("lr,name,lr\n1,a,2\n", 'two columns are named "lr"'),
         ("LR;Name\n1;a\n", "uses none of its columns, which seem to be {LR} {Name}"),
+        ("lr,name\n1,a\nname,lr\nb,2", "line 3 is a second header"),
+        ('{"lr": "\\ud800"}', "half a character"),
         ("lr,Name\n1,a\n", "has {name}, but the values are named {Name}"),
         ("lr,name\n1,é\n".encode("cp1252"), "line 2 is not UTF-8"),
         (b"PK\3\4\0", "workbook"),

@@ -186,10 +186,10 @@ def test_auto_measures_the_first_job_and_packs_the_rest(gpus, traits):
 
 def test_out_of_memory_gets_more_room_and_fails_only_alone_on_the_largest_card(gpus):
     gpus.install(Card(8), Card(16))
-    sizes = "--grid=gb=2,2,2,2,2,2,13,2,2,20"
-    jobs = run(sizes, "--gpu-memory=3GB", "--", "gpu_job", "{gb}", 0.1, status=1)
+    lines = "gpu_job 15 0 0.15\n" + "gpu_job 2 0.4\n" * 8 + "gpu_job 20 0"
+    jobs = run("--gpu-memory=3GB", "-", input=lines, status=1)
     assert states(jobs) == ["done"] * 9 + ["failed"]
-    assert jobs[6]["attempts"] > 1
+    assert jobs[0]["attempts"] > 1
     assert "with a GPU to itself; free there: 16.0 GB" in jobs[9]["message"]
 
 
@@ -213,16 +213,33 @@ def test_a_card_lost_under_a_job_is_left_for_another(gpus, start):
     assert (owner.returncode, gpus.most_at_once()) == (0, {1: 1})
 
 
-def test_when_every_card_is_bad_the_rest_stay_queued(gpus):
-    gpus.install(Card(traits="B"), Card(traits="B"))
-    assert states(gpu_jobs(30, status=1)).count("queued") > 20
+def test_when_every_card_is_lost_the_rest_stay_queued(gpus):
+    gpus.install(Card())
+    lines = f"sed -i 's/ - / L /' {gpus.folder}/cards\ntrue\ntrue"
+    result = command("run", "--dir=d", "-", input=lines, status=1)
+    assert "no job can start any more" in result.stderr
+    assert states(ps("d")) == ["done", "queued", "queued"]
 
 
-def test_a_job_that_blames_the_card_wrongly_fails_alone(gpus):
-    gpus.install(Card(), Card())
-    lines = "echo CUDA unknown error; false\n" + "gpu_job 1 0.1\n" * 8
-    assert states(run("-", input=lines, status=1)) == ["failed"] + ["done"] * 8
-    assert set(gpus.most_at_once()) == {0, 1}
+def test_jobs_that_blame_the_card_wrongly_fail_alone_and_idle_no_card(gpus):
+    gpus.install(Card(), Card(), Card())
+    lines = "gpu_job 1 2\n" + "CUDA_VISIBLE_DEVICES=7 gpu_job 1 0\n" * 4 + "gpu_job 1 0.1\n" * 4
+    assert states(run("-", input=lines, status=1)) == ["done"] + ["failed"] * 4 + ["done"] * 4
+    assert [card for card, _, _ in gpus.uses()][-1] == 0
+    assert set(gpus.most_at_once()) == {0, 1, 2}
+
+
+def test_an_error_that_was_caught_is_not_the_cause(gpus):
+    gpus.install(Card())
+    start = "echo CUDA out of memory; echo 'Traceback (most recent call last):'"
+    lines = f"{start}; echo KeyError; false\n{start}; echo ChildFailedError; false"
+    assert attempts(run("--jobs-per-gpu=2", "-", input=lines, status=1)) == [1, 2]
+
+
+def test_jobs_that_end_together_do_not_hide_each_others_memory(gpus):
+    gpus.install(Card(16), release_seconds=0.5)
+    jobs = run("--grid=gb=3.5,3.5,7,7", "--jobs-per-gpu=2", "--", "gpu_job", "{gb}", 0.1)
+    assert attempts(jobs) == [1] * 4
 
 
 def test_runs_see_each_other_and_a_wide_job_is_not_starved(gpus, start):
@@ -251,3 +268,7 @@ def test_a_run_inside_a_job_divides_that_jobs_card(gpus):
     gpus.occupy(0, 12)
     run("--", COVEY, "run", numbers(2), "--jobs-per-gpu=2", "--", "gpu_job", 1, 0.3, 0, "{i}")
     assert gpus.most_at_once() == {1: 2}
+    (gpus.folder / "uses").unlink()
+    inner = [COVEY, "run", numbers(2), "--gpu-memory=7GB", "--", "gpu_job", 7, 0.2, 0, "{i}"]
+    run("--gpu-memory=8GB", "--", *inner)
+    assert gpus.most_at_once() == {1: 1}

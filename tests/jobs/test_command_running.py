@@ -236,3 +236,37 @@ def test_runs_respect_each_others_cores(start):
     owners = [start("run", f"--cpus={CORES}", "--file=list", f"--dir={name}") for name in "ab"]
     assert [owner.wait(30) for owner in owners] == [0, 0]
     assert most_at_once(spans(ps("a") + ps("b"))) == 1
+
+
+def test_the_users_files_beside_the_ledger_are_left_alone():
+    Path("state").mkdir()
+    names = {"run-all.sh", "covey-run-notes"}
+    for name in names:
+        Path("state", name).touch()
+    run("--", "true")
+    assert set(os.listdir("state")) == names
+
+
+def test_work_left_in_the_background_is_not_ended_in_silence():
+    assert "line 2 ends in &" in refusal("run", "-", input="echo '&' \\&\nsleep 9 & # late")
+    result = command("run", "--quiet", "--", "sh", "-c", "sleep 600 &")
+    assert "job 0 left processes running" in result.stderr
+
+
+def test_metrics_keep_their_digits_and_a_pattern_that_never_matched_is_named():
+    line = "head -c 131068 /dev/zero | tr '\\0' x; echo n=12345678901234567891 h=1234e567"
+    rules = [r"--metric=n=n=(\d+)", r"--metric=h=h=(\w+)", "--metric=typo=absent"]
+    assert (
+        "--metric typo matched no line" in command("run", "--dir=d", *rules, "-", input=line).stderr
+    )
+    assert ps("d")[0]["metrics"] == {"n": 12345678901234567891, "h": "1234e567"}
+
+
+def test_ctrl_c_works_while_the_output_is_blocked(start):
+    line = "seq 50000; test {i} = 0 || { echo $$ > a.pid; sleep 600; }"
+    owner = start("run", "--print", "--max-jobs=1", numbers(9), "--", "sh", "-c", line)
+    job = pid_in("a")
+    owner.send_signal(signal.SIGINT)
+    wait_until(lambda: not is_alive(job), 5)
+    owner.send_signal(signal.SIGINT)
+    assert owner.wait(10) == -signal.SIGINT

@@ -137,3 +137,33 @@ def test_format_1_opens_and_resumes():
     after = run("--dir=d", "--grid=x=0.5,2", r"--metric=loss=loss (\S+)", "--", "sh", "-c", line)
     assert after[0] == before[0]
     assert (after[1]["attempts"], after[1]["seed"]) == (2, before[1]["seed"])
+
+
+def test_a_run_whose_folder_is_replaced_stops():
+    lines = "rm -r d; mkdir -p d/jobs d/logs; touch d/run.lock\ntouch ran"
+    said = command("run", "--dir=d", "--max-jobs=1", "-", input=lines, status=1).stderr
+    assert "was deleted or moved during the run" in said
+    assert not Path("ran").exists()
+
+
+def test_a_job_that_is_done_keeps_its_values_and_another_directory_is_mentioned():
+    arguments = ["--dir", Path("d").absolute(), "--table=-", "--", "echo", "{name}"]
+    run(*arguments, input="name,lr\na,1")
+    said = command("run", *arguments, input="name,lr\na,2", cwd="tmp").stderr
+    assert "the working directory has changed" in said
+    assert ps("d")[0]["config"] == {"name": "a", "lr": "1"}
+
+
+def test_a_reader_on_nfs_delays_the_record_and_not_the_jobs(host, start):
+    (host / "nfs").touch()
+    Path("list").write_text("until test -e go; do sleep 0.05; done\ntouch ran")
+    owner = start("run", "--quiet", "--dir=d", "--max-jobs=1", "--file=list")
+    wait_until(lambda: "running" in states(ps("d")))
+    with contextlib.closing(sqlite3.connect("d/run.db")) as reader:
+        rows = reader.execute("SELECT * FROM jobs")
+        Path("go").touch()
+        assert "nothing is saved until it lets go" in owner.stderr.readline()
+        wait_until(Path("ran").exists, 10)
+        rows.close()
+    assert owner.wait(10) == 0
+    assert states(ps("d")) == ["done", "done"]

@@ -28,6 +28,7 @@ from covey._library import built_file, error_for
 logger = logging.getLogger("covey")
 
 GRACE_MILLISECONDS = 5000
+_SECONDS_TO_LEAVE = 30
 # A log hears of a wait only if it lasts, and then rarely, since its figures keep moving.
 _WAIT_WORTH_A_LINE = 1
 _WAIT_REMINDER = 60
@@ -192,7 +193,10 @@ class Run:
             with contextlib.suppress(OSError):
                 self._channel.socket.shutdown(socket.SHUT_RDWR)
             self._channel.socket.close()
-        self._process.wait()
+        try:
+            self._process.wait(_SECONDS_TO_LEAVE)
+        except subprocess.TimeoutExpired:  # as when a driver hangs
+            self._process.kill()
 
     def _disown(self) -> None:
         self._lock = threading.RLock()

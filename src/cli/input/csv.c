@@ -142,7 +142,7 @@ static bool has_decimal_comma(const char *value)
 }
 
 typedef struct oddities {
-    bool comma, gap;
+    bool comma, gap, comment, hash;
 } oddities;
 
 /* Once for each kind. A gap often marks a row of units or totals. */
@@ -158,8 +158,40 @@ static void note_odd_value(table *t, oddities *noted, int line, const char *name
     }
 }
 
-static covey_status check_width(const strings *cells, const header *h, int line)
+static bool is_rule(const char *line)
 {
+    size_t length = strcspn(line, "\n");
+    return strspn(line, "|-: ") == length && memmem(line, length, "--", 2) &&
+           memchr(line, '|', length);
+}
+
+/* Values such as #ff0000 start with # too, so a line that could be either is mentioned. */
+static bool is_no_row(table *t, oddities *noted, const strings *cells, const char *start, int line)
+{
+    if (!filled_width(cells) || are_same(cells, &t->names) || is_rule(start))
+        return true;
+    if (*start != '#' || cells->count != t->names.count)
+        return *start == '#';
+    bool is_comment = start[1] == ' ';
+    bool *was_noted = is_comment ? &noted->comment : &noted->hash;
+    if (!*was_noted)
+        table_note(t,
+                   is_comment ? "line %d is left out as a comment; quotes would make it a value"
+                              : "line %d is a job; a space after its # would make it a comment",
+                   line);
+    *was_noted = true;
+    return is_comment;
+}
+
+static covey_status check_row(const table *t, const strings *cells, const header *h, int line)
+{
+    int names = 0;
+    for (int i = 0; i < cells->count; i++)
+        names += *cells->items[i] && strings_find(&t->names, cells->items[i]) >= 0 &&
+                 strings_find(cells, cells->items[i]) == i;
+    if (names > 1 && names == filled_width(cells))
+        return FAIL(COVEY_INVALID, "line %d is a second header, with other columns than the first",
+                    line);
     int width = cells->count < h->width ? cells->count : filled_width(cells);
     if (cells->count >= h->width && width <= h->width)
         return COVEY_OK;
@@ -184,9 +216,8 @@ static covey_status read_rows(table *t, const char *content, const char *at, con
                           "line %d has a quote that is not closed, or text after one; write a "
                           "quote inside quotes as \"\"",
                           line);
-        bool is_comment = *start == '#' && cells.count == 1 && h->width > 1;
-        if (status || !filled_width(&cells) || is_comment || are_same(&cells, &t->names) ||
-            (status = check_width(&cells, h, line)))
+        if (status || is_no_row(t, &noted, &cells, start, line) ||
+            (status = check_row(t, &cells, h, line)))
             continue;
         for (int i = 0; i < h->width; i++) {
             const char *name = t->names.items[i], *value = cells.items[i];

@@ -1,5 +1,6 @@
 /* SQLite validates each line and decodes its strings. The members are split here, since SQLite
  * would rewrite numbers, and a job must get 1e-3 or 0.10 as it was written. */
+#include "cli/input/decode.h"
 #include "cli/input/table.h"
 #include "jobs/common/json.h"
 
@@ -57,7 +58,8 @@ static const char *read_value(text *value, const reader *r, const char *at)
     text_cut(value, 0);
     if (*at != '"')
         text_add(value, at, (size_t)(end - at));
-    else if (has_zero_escape(at, end) || !evaluate(value, r->decode, at, (size_t)(end - at)))
+    else if (has_zero_escape(at, end) || !evaluate(value, r->decode, at, (size_t)(end - at)) ||
+             require_utf8(value))
         return NULL;
     return end + strspn(end, SPACES);
 }
@@ -82,7 +84,8 @@ static covey_status read_object(table *t, reader *r, const char *at, size_t leng
     text_cut(&r->row, 0);
     for (bool is_empty = at[1 + strspn(at + 1, SPACES)] == '}'; !is_empty && *at != '}';) {
         if (!(at = read_value(&r->name, r, at + 1)) || !(at = read_value(&r->value, r, at + 1)))
-            return FAIL(COVEY_INVALID, "has \\u0000, which no argument can hold");
+            return FAIL(COVEY_INVALID,
+                        "has \\u0000 or half a character, which no argument can hold");
         const char *name = text_string(&r->name);
         if (row_value(field_of(&r->row), name, r->name.length))
             return FAIL(COVEY_INVALID, "has \"%.100s\" twice", name);

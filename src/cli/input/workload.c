@@ -98,9 +98,9 @@ static covey_status add_command(workload *w, char *const *words, field row, cons
 static bool looks_like_a_name(const char *name)
 {
     const char *at = name;
-    while (isalnum((unsigned char)*at) || *at == '_' || *at == '-')
+    while (isalnum((unsigned char)*at) || (*at && strchr("_-. ", *at)))
         at++;
-    return !*at && !isdigit((unsigned char)*name);
+    return !*at && (isalpha((unsigned char)*name) || *name == '_');
 }
 
 static void note_stray_names(workload *w, const strings *used, const axes *grid, const table *t)
@@ -115,12 +115,15 @@ static void note_stray_names(workload *w, const strings *used, const axes *grid,
         LIST_ADD(w->notes, note.data);
     }
     for (int i = 0; i < grid->count; i++) {
+        const axis *a = &grid->items[i];
         text note = {0};
-        if (strings_find(used, grid->items[i].name) >= 0)
-            continue;
-        text_format(&note, "the command has no {%s}, so its values only repeat the jobs",
-                    grid->items[i].name);
-        LIST_ADD(w->notes, note.data);
+        if (strings_find(used, a->name) < 0)
+            text_format(&note, "the command has no {%s}, so its values only repeat the jobs",
+                        a->name);
+        else if (strings_find(&a->values, "") >= 0)
+            text_format(&note, "one value of {%s} is empty", a->name);
+        if (note.length)
+            LIST_ADD(w->notes, note.data);
     }
 }
 
@@ -208,6 +211,24 @@ static size_t command_length(const char *start)
     return (size_t)(at - start);
 }
 
+static bool ends_in_background(const char *line, size_t length)
+{
+    char quote = '\0', last = '\0';
+    for (size_t i = 0; i < length; i++) {
+        if (!quote && line[i] == '#' && i && isspace((unsigned char)line[i - 1]))
+            break;
+        if (!isspace((unsigned char)line[i]))
+            last = line[i];
+        if (line[i] == '\\' && quote != '\'')
+            i++;
+        else if (line[i] == quote)
+            quote = '\0';
+        else if (!quote && (line[i] == '"' || line[i] == '\''))
+            quote = line[i];
+    }
+    return last == '&';
+}
+
 static void add_shell_line(workload *w, const char *start, size_t length)
 {
     char *line = copy_bytes(start, length);
@@ -235,6 +256,11 @@ covey_status workload_of_lines(workload *w, const char *lines)
         if (length > COMMAND_LIMIT)
             return FAIL(COVEY_INVALID, "line %d has %zu bytes, and the limit is %d",
                         line_number(lines, at), length, COMMAND_LIMIT);
+        if (ends_in_background(at, kept))
+            return FAIL(COVEY_INVALID,
+                        "line %d ends in &, so its job would end before its command; "
+                        "leave that out, since covey runs the lines side by side",
+                        line_number(lines, at));
         if (w->count == JOB_LIMIT)
             return FAIL(COVEY_INVALID, "it has over %d commands, the limit on a run's jobs",
                         JOB_LIMIT);

@@ -190,6 +190,11 @@ int64_t kernel_memory_kills(void)
     return kills;
 }
 
+char *process_name(const char *verb)
+{
+    return equal(verb, "--keep") ? "job-keeper" : "covey";
+}
+
 int spawn_self(pid_t *pid, const char *verb)
 {
     int ends[2];
@@ -203,7 +208,7 @@ int spawn_self(pid_t *pid, const char *verb)
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-    char *arguments[] = {"covey", (char *)verb, NULL};
+    char *arguments[] = {process_name(verb), (char *)verb, NULL};
     int cause = posix_spawn(pid, "/proc/self/exe", &files, &attributes, arguments, environ);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);

@@ -43,6 +43,9 @@ int64_t kernel_memory_kills(void);
 enum { PEER_FD = 3 };
 int spawn_self(pid_t *pid, const char *verb);
 
+/* Keepers have a name of their own, to outlive `pkill -9 covey` and end the jobs. */
+char *process_name(const char *verb);
+
 const char *signal_name(int number);
 
 /* Blocks the signals that ask a process to end, and SIGCHLD, and gives a signalfd for them. */

@@ -103,6 +103,13 @@ covey_status parse_count(int64_t *count, const char *string, int64_t low, int64_
     return COVEY_OK;
 }
 
+int64_t inherited_count(const char *name, int64_t otherwise)
+{
+    int64_t count;
+    const char *value = getenv(name);
+    return value && parse_count(&count, value, 1, INT64_MAX) == COVEY_OK ? count : otherwise;
+}
+
 words size_words(int64_t bytes)
 {
     words w = {"unknown"};

@@ -13,6 +13,8 @@ covey_status parse_size(int64_t *bytes, const char *string);
 /* "90", "90s", "1.5h", "1h30m" or "1:30:00". */
 covey_status parse_duration(double *seconds, const char *string);
 covey_status parse_count(int64_t *count, const char *string, int64_t low, int64_t high);
+/* A positive number from the environment. */
+int64_t inherited_count(const char *name, int64_t otherwise);
 
 /* Returned by value, to be used within one expression. */
 typedef struct words {

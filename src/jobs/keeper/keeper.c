@@ -26,7 +26,7 @@ typedef struct watch {
     covey_keeper *keeper;
     output output;
     pid_t child;
-    bool child_ended, is_stopping;
+    bool child_ended, is_stopping, left_processes;
     bool was_stopped; /* before its end, so even a status of 0 is no success */
     int status;
     int64_t peak_memory;
@@ -143,7 +143,8 @@ static void keep_time(watch *w)
     if (time >= w->terminate_at) {
         w->terminate_at = NEVER;
         int left = signal_descendants(SIGTERM, NULL);
-        if (left && !w->is_stopping)
+        w->left_processes = left && !w->is_stopping;
+        if (w->left_processes)
             output_note(&w->output, "the job ended, so what it left running in the background is "
                                     "ended too");
     }
@@ -228,7 +229,7 @@ void covey_keeper_watch(covey_keeper *k, pid_t child)
         close(k->pipe[0]);
     output_finish(&w.output);
     SEND(&k->supervisor, STRING("gone"), NUMBER(0), NUMBER(w.status), NUMBER(w.was_stopped),
-         NUMBER(w.peak_memory), NUMBER(w.output.error), BYTES(field_of(&w.output.tail)));
+         NUMBER(w.peak_memory), NUMBER(w.left_processes), BYTES(field_of(&w.output.tail)));
     text_free(&w.output.tail);
     free(w.gauge.members.items);
 }

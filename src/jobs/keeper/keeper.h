@@ -8,7 +8,8 @@
  * To the supervisor:    ready PID SERVES_ONCE
  *                       report STEP METRICS
  *                       memory BYTES
- *                       gone START_ERRNO WAIT_STATUS WAS_STOPPED PEAK_BYTES LOG_ERRNO TAIL */
+ *                       unlogged ERRNO
+ *                       gone START_ERRNO WAIT_STATUS WAS_STOPPED PEAK_BYTES LEFT_PROCESSES TAIL */
 #pragma once
 
 #include "jobs/common/wire.h"

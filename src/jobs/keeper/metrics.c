@@ -5,6 +5,7 @@
 #include "jobs/common/symbol.h"
 #include "jobs/common/wire.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 enum { PCRE2_CAPTURE_COUNT = 4 };
@@ -80,11 +81,15 @@ static void add_without_colours(text *plain, const char *line, size_t length)
 
 static void add_value(text *json, const char *data, size_t length)
 {
+    enum { EXACT_DIGITS = 15 };
     char *copy = copy_bytes(data, length), *end;
+    errno = 0;
     double number = strtod(copy, &end);
     /* A pattern such as [0-9.]+ also takes the full stop of a sentence, and \S+ a comma. */
-    bool is_number = end != copy && !end[strspn(end, " .,;")] && !strpbrk(copy, "xX");
-    if (is_number)
+    bool is_number = end != copy && !errno && !end[strspn(end, " .,;")] && !strpbrk(copy, "xX");
+    if (length > EXACT_DIGITS && *copy != '0' && strspn(copy, "0123456789") == length)
+        text_add(json, data, length);
+    else if (is_number)
         json_number(json, number);
     else
         json_string(json, data, length);

@@ -6,12 +6,19 @@
 
 enum { TAIL_SIZE = 16 << 10, LONGEST_LINE = 64 << 10 };
 
+static void give_up_log(output *o)
+{
+    o->has_failed = true;
+    int cause = errno;
+    SEND(o->supervisor, STRING("unlogged"), NUMBER(cause));
+}
+
 static void write_log(output *o, const char *data, size_t length)
 {
-    if (o->file < 0 && !o->error)
+    if (o->file < 0 && !o->has_failed)
         o->file = open(o->path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    if (!o->error && (o->file < 0 || !write_all(o->file, data, length)))
-        o->error = errno;
+    if (!o->has_failed && (o->file < 0 || !write_all(o->file, data, length)))
+        give_up_log(o);
 }
 
 static void end_line(output *o)
@@ -40,8 +47,11 @@ void output_add(output *o, const char *data, size_t length)
         /* Progress bars end their lines with a carriage return. */
         if (data[i] == '\n' || data[i] == '\r')
             end_line(o);
-        else if (o->line.length < LONGEST_LINE)
+        else
             text_add_char(&o->line, data[i]);
+        /* Of a very long line, the end is read. */
+        if (o->line.length == (size_t)2 * LONGEST_LINE)
+            text_drop_front(&o->line, LONGEST_LINE);
     }
 }
 
@@ -59,6 +69,6 @@ void output_finish(output *o)
     end_line(o);
     text_free(&o->line);
     keep_tail(o, 0);
-    if (o->file >= 0 && close(o->file) && !o->error)
-        o->error = errno;
+    if (o->file >= 0 && close(o->file) && !o->has_failed)
+        give_up_log(o);
 }

@@ -9,8 +9,8 @@ typedef struct output {
     const char *path; /* created by the first byte */
     const metrics *metrics;
     channel *supervisor;
-    int file;  /* -1 until then */
-    int error; /* the errno of the first write that failed */
+    int file; /* -1 until then */
+    bool has_failed;
     text line, tail;
 } output;
 

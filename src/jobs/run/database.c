@@ -6,7 +6,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { APPLICATION_ID = 0x436F7679 /* "Covy" */, BUSY_MILLISECONDS = 30 * 1000 };
+enum {
+    APPLICATION_ID = 0x436F7679 /* "Covy" */,
+    BUSY_MILLISECONDS = 30 * 1000,
+    BRIEF_MILLISECONDS = 200
+};
 
 static const char SCHEMA[] =
     "CREATE TABLE run (kind TEXT NOT NULL, function TEXT NOT NULL, seed INTEGER NOT NULL,"
@@ -109,7 +113,8 @@ static void prepare_to_write(database *d, const char *folder, bool is_new)
     /* A write-ahead log needs shared memory, which two hosts do not have. */
     database_execute(d, folder_is_local(folder)
                             ? "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
-                            : "PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL");
+                            : "PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL;"
+                              " PRAGMA cache_spill = OFF");
     if (!is_new)
         return;
     text sql = {0};
@@ -153,12 +158,17 @@ void database_begin(database *d)
         database_finish(d, database_query(d, "BEGIN IMMEDIATE", NULL, 0));
 }
 
-bool database_commit(database *d)
+commit_result database_commit(database *d)
 {
     if (*d->failure || sqlite3_get_autocommit(d->handle))
-        return false;
-    database_finish(d, database_query(d, "COMMIT", NULL, 0));
-    return true;
+        return NOTHING_TO_COMMIT;
+    sqlite3_busy_timeout(d->handle, BRIEF_MILLISECONDS);
+    int status = sqlite3_exec(d->handle, "COMMIT", NULL, NULL, NULL);
+    sqlite3_busy_timeout(d->handle, BUSY_MILLISECONDS);
+    if (status == SQLITE_BUSY)
+        return HELD_OFF;
+    check(d, status);
+    return COMMITTED;
 }
 
 void database_sync(database *d)
@@ -172,7 +182,7 @@ void database_close(database *d)
         sqlite3_finalize(d->statements.items[i].statement);
     if (d->is_writer) {
         /* One plain file opens anywhere, even read-only. A reader may prevent it, harmlessly. */
-        sqlite3_busy_timeout(d->handle, 200);
+        sqlite3_busy_timeout(d->handle, BRIEF_MILLISECONDS);
         sqlite3_exec(d->handle, "ROLLBACK", NULL, NULL, NULL);
         sqlite3_exec(d->handle, "PRAGMA journal_mode = DELETE", NULL, NULL, NULL);
     }

@@ -52,5 +52,7 @@ const char *column_string(sqlite3_stmt *query, int column); /* "" for NULL */
 
 /* What is committed survives any kill; what is synced survives a power cut too. */
 void database_begin(database *d);
-bool database_commit(database *d); /* false if there was nothing to commit */
+/* Without a write-ahead log, a reader can hold a commit off; the transaction then stays open. */
+typedef enum commit_result { NOTHING_TO_COMMIT, COMMITTED, HELD_OFF } commit_result;
+commit_result database_commit(database *d);
 void database_sync(database *d);

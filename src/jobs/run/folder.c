@@ -148,6 +148,17 @@ covey_status folder_claim(int *lock, const char *folder, pid_t owner, const char
     return status;
 }
 
+bool folder_is_intact(const char *folder, int lock)
+{
+    text path = {0};
+    struct stat held, named;
+    bool is_same = fstat(lock, &held) == 0 &&
+                   stat(folder_path(&path, folder, "run.lock"), &named) == 0 &&
+                   held.st_ino == named.st_ino && held.st_dev == named.st_dev;
+    text_free(&path);
+    return is_same;
+}
+
 void folder_discard(const char *folder)
 {
     static const char *const files[] = {"run.db", "run.db-wal", "run.db-shm", "run.db-journal",

@@ -19,6 +19,8 @@ typedef struct writer {
 
 /* Creates the folder and locks it until `lock` is closed, which any death does. */
 covey_status folder_claim(int *lock, const char *folder, pid_t owner, const char *control);
+/* False once the folder has been deleted, moved or replaced. */
+bool folder_is_intact(const char *folder, int lock);
 /* Removes all that is covey's own; whatever jobs saved in their folders stays. */
 void folder_discard(const char *folder);
 /* False when no run is writing. */

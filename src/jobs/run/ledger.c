@@ -13,8 +13,8 @@
 #include <unistd.h>
 
 /* Later formats may only add fields at the end of a record, since versions run side by side. */
-enum { LEDGER_FORMAT = 1, FILE_LIMIT = 64 << 20 };
-static const char PREFIX[] = "run-";
+enum { LEDGER_FORMAT = 1, NAME_DIGITS = 16, FILE_LIMIT = 64 << 20 };
+static const char PREFIX[] = "covey-run-";
 static const double LOCK_PATIENCE = 0.25;
 
 covey_status ledger_open(ledger *l)
@@ -97,6 +97,13 @@ static void forget_others(ledger *l)
     l->others.count = 0;
 }
 
+/* Exact, since the folder may hold the user's files too. */
+static bool is_run_file(const char *name)
+{
+    return starts_with(name, PREFIX) && strlen(name) == strlen(PREFIX) + NAME_DIGITS &&
+           strspn(name + strlen(PREFIX), "0123456789abcdef") == NAME_DIGITS;
+}
+
 static void read_run(ledger *l, const char *file_name)
 {
     const char *name = file_name + strlen(PREFIX);
@@ -129,7 +136,7 @@ bool ledger_lock(ledger *l)
     if (!listing)
         return true;
     for (struct dirent *entry; (entry = readdir(listing));)
-        if (starts_with(entry->d_name, PREFIX))
+        if (is_run_file(entry->d_name))
             read_run(l, entry->d_name);
     closedir(listing);
     return true;

@@ -6,6 +6,7 @@
 #include "jobs/run/folder.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -38,16 +39,18 @@ static covey_status check_same_work(store *s, sqlite3_stmt *run, const char *kin
                     s->folder, s->seed, seed);
     if (equal(function, earlier))
         return COVEY_OK;
-    s->has_new_metrics = equal(kind, "command");
-    if (s->has_new_metrics)
-        return COVEY_OK;
     const char *name = first_difference(function, earlier);
     name = name ? name : first_difference(earlier, function);
     name = name ? name : "its code";
+    int length = (int)fmin((double)strcspn(name, "\n"), 80);
+    if (equal(kind, "command")) {
+        snprintf(s->change, sizeof s->change, "%.*s", length, name);
+        return COVEY_OK;
+    }
     return FAIL(COVEY_INVALID,
                 "the function has changed since its jobs ran in %.130s: %.*s differs; use another "
                 "folder, or delete this one to start again",
-                s->folder, (int)fmin((double)strcspn(name, "\n"), 80), name);
+                s->folder, length, name);
 }
 
 covey_status store_open(store *s, const char *folder, const char *kind, const char *function,
@@ -122,7 +125,9 @@ stored_job store_match(store *s, const job_identity *who, int position)
     EXECUTE(d,
             "INSERT INTO jobs (id, key, position, label, command, config, seed, state)"
             " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
-            " SET position = ?3, label = ?4, command = ?5, config = ?6, seed = ?7, state = ?8",
+            " SET position = ?3, seed = ?7, state = ?8,"
+            " label = CASE ?8 WHEN 'done' THEN label ELSE ?4 END,"
+            " config = CASE ?8 WHEN 'done' THEN config ELSE ?6 END",
             SQL_INTEGER(job.id), SQL_BLOB(who->key), SQL_INTEGER(position), SQL_TEXT(who->label),
             SQL_TEXT(who->command), SQL_TEXT(who->config), SQL_INTEGER(store_job_seed(s, job.id)),
             SQL_TEXT(job.is_done ? "done" : "queued"));

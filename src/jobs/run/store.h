@@ -7,11 +7,11 @@ typedef struct store {
     database database;
     const char *folder;
     int64_t seed, next_id;
-    bool has_new_metrics; /* whose rules the finished jobs never met */
+    char change[MESSAGE_SIZE]; /* since the jobs that are done, of a kind that is allowed; or "" */
 } store;
 
-/* `function` has a line "DIGEST NAME" for each part of a Python function, or a command's rules for
- * metrics. `seed` may be UNKNOWN. Refuses to mix the results of different work. */
+/* `function` has a line "DIGEST NAME" for each part of a Python function, or of a command's
+ * setting. `seed` may be UNKNOWN. Refuses to mix the results of different work. */
 covey_status store_open(store *s, const char *folder, const char *kind, const char *function,
                         int64_t seed);
 

@@ -122,18 +122,16 @@ static void take_gone(supervisor *s, attempt *a, field message)
     remains r = {.status = (int)take_number(&message)};
     r.was_stopped = take_number(&message);
     r.peak_memory = take_number(&message);
-    int log_error = (int)take_number(&message);
+    r.left_processes = take_number(&message);
     r.tail = take_field(&message);
     text mishap = {0};
     if (start_error) {
         text_format(&mishap, "could not be started: %s", strerror(start_error));
         r.mishap = mishap.data;
     }
-    if (log_error) {
-        halt(s, COVEY_SYSTEM, "cannot write the log of job %" PRId64 " in %.150s: %s",
-             job_of(s, a)->id, s->folder, strerror(log_error));
-        r.was_stopped = true; /* since a command's output may be its result */
-    }
+    check_folder(s);
+    /* A command's output may be its result. */
+    r.was_stopped |= a->lost_output;
     end_attempt(s, a, &r);
     if (a->keeper->serves_once)
         dismiss_keeper(a->keeper);
@@ -165,6 +163,10 @@ void hear_keeper(supervisor *s, attempt *a)
         } else if (equal(verb, "memory")) {
             a->host_use = take_number(&message);
             a->host_peak = max64(a->host_peak, a->host_use);
+        } else if (equal(verb, "unlogged")) {
+            a->lost_output = true;
+            halt(s, COVEY_SYSTEM, "cannot write the log of job %" PRId64 " in %.150s: %s",
+                 job_of(s, a)->id, s->folder, strerror((int)take_number(&message)));
         } else if (equal(verb, "gone")) {
             take_gone(s, a, message);
         }

@@ -2,12 +2,13 @@
 #include "base/arithmetic.h"
 #include "jobs/supervisor/state.h"
 
+#include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { LONE_SHORTAGE_LIMIT = 3, BLAME_LIMIT = 3, SHELL_SIGNAL_BASE = 128 };
+enum { LONE_SHORTAGE_LIMIT = 3, STRIKE_LIMIT = 2, SHELL_SIGNAL_BASE = 128 };
 
 static const char *const GPU_SHORTAGES[] = {"CUDA out of memory",
                                             "CUDA error: out of memory",
@@ -27,7 +28,7 @@ static const char *const HOST_SHORTAGES[] = {"DefaultCPUAllocator: can't allocat
 static const char *const KILLED_CHILDREN[] = {"signal: Killed", "signal SIGKILL", NULL};
 static const char *const CARD_FAULTS[] = {"uncorrectable ECC error",
                                           "uncorrectable NVLink error",
-                                          "busy or unavailable",
+                                          "are busy or unavailable",
                                           "No CUDA GPUs are available",
                                           "CUDA unknown error",
                                           "CUDA error: unknown error",
@@ -41,6 +42,24 @@ static const char *mention(field evidence, const char *const *phrases)
         if (memmem(evidence.data, evidence.length, *phrases, strlen(*phrases)))
             return *phrases;
     return NULL;
+}
+
+/* What a job caught and logged earlier is not why it ended, unless its last error passes that on.
+ */
+static field last_error_in(field log)
+{
+    static const char start[] = "Traceback (most recent call last)";
+    static const char *const passed_on[] = {"above exception", "ChildFailedError",
+                                            "CalledProcessError", "ProcessExitedException", NULL};
+    enum { LINK_LENGTH = 100 };
+    const char *end = log.data + log.length, *last = log.data;
+    for (const char *at = log.data; (at = memmem(at, (size_t)(end - at), start, strlen(start)));
+         at++)
+        last = at;
+    const char *link = last - min64(last - log.data, LINK_LENGTH);
+    return mention((field){link, (size_t)(end - link)}, passed_on)
+               ? log
+               : (field){last, (size_t)(end - last)};
 }
 
 static void describe_failure(text *message, const supervisor *s, const attempt *a, const remains *r)
@@ -72,38 +91,31 @@ static bool met_lost_card(const supervisor *s, const attempt *a, text *message)
     return false;
 }
 
-static void set_trouble(supervisor *s, card_set set, const char *trouble)
-{
-    for (int i = 0; i < s->cards.list.count; i++)
-        if (has_card(set, i) && !s->cards.list.items[i].is_lost)
-            s->cards.list.items[i].trouble = trouble;
-}
-
-/* The same words can come from a bad card or from a bad job. The cards are blamed for as long as
- * others remain; a job that fails on the last of them is blamed itself, and they are cleared. */
-static bool blame_cards(supervisor *s, const attempt *a, const char *fault)
+/* The same words can come from a bad card or from a bad job. So only this job keeps off the card,
+ * until it has failed on them all, or has shown by its success elsewhere that the card was at
+ * fault. */
+static bool try_other_cards(supervisor *s, const attempt *a)
 {
     job *j = job_of(s, a);
-    machine_view rest = s->survey.view;
-    for (int i = 0; i < a->seats.count; i++)
-        rest.cards[a->seats.items[i].card].is_usable = false;
-    if (place(&rest, &s->usual, 0).verdict != PLACE_NEVER) {
-        for (int i = 0; i < a->seats.count; i++) {
-            int suspect = a->seats.items[i].card;
-            if (!s->survey.view.cards[suspect].is_usable)
-                continue;
-            tell_owner(s, "GPU %d is set aside: a job failed there with \"%s\"", suspect, fault);
-            j->blamed |= only_card(suspect);
-        }
-        set_trouble(s, j->blamed, fault);
+    j->shunned |= a->cards;
+    machine_view rest = view_for(s, j);
+    if (place(&rest, &s->usual, 0).verdict != PLACE_NEVER)
         return true;
-    }
-    if (j->blamed)
-        tell_owner(s, "the same job failed on every GPU, so they are used again");
-    set_trouble(s, j->blamed, NULL);
-    j->blamed = 0;
-    s->blames_in_a_row++;
+    j->shunned = 0;
     return false;
+}
+
+static void judge_cards(supervisor *s, const attempt *a)
+{
+    for (int i = 0; i < s->cards.list.count; i++) {
+        card *c = &s->cards.list.items[i];
+        s->strikes[i] =
+            has_card(a->cards, i) ? 0 : s->strikes[i] + has_card(job_of(s, a)->shunned, i);
+        if (s->strikes[i] < STRIKE_LIMIT || c->trouble)
+            continue;
+        c->trouble = "jobs that failed on it ran well on other cards";
+        tell_owner(s, "GPU %d is set aside: %s", i, c->trouble);
+    }
 }
 
 static bool give_more_gpu_memory(supervisor *s, const attempt *a, text *message)
@@ -126,7 +138,8 @@ static bool give_more_gpu_memory(supervisor *s, const attempt *a, text *message)
     text_cut(message, 0);
     text_add_string(message, "ran out of GPU memory; next it gets ");
     if (j->portion.per_gpu == 1)
-        text_format(message, "a %sGPU to itself", j->portion.memory ? "roomier " : "");
+        text_format(message, "a %sGPU to itself",
+                    a->portion.per_gpu == 1 && has_more ? "roomier " : "");
     else if (j->portion.memory)
         text_add_string(message, size_words(j->portion.memory).string);
     else
@@ -161,17 +174,18 @@ static bool was_killed_for_memory(const attempt *a, const remains *r, field evid
 /* Whether a failed attempt is followed by another. Only the job's own failures use up retries. */
 static bool deserves_another(supervisor *s, attempt *a, const remains *r, text *message)
 {
-    field evidence = a->outcome.kind == RAISED ? field_of(&a->outcome.trace) : r->tail;
+    field evidence =
+        a->outcome.kind == RAISED ? field_of(&a->outcome.trace) : last_error_in(r->tail);
     if (a->cards)
         survey_machine(s);
     if (met_lost_card(s, a, message))
         return true;
-    const char *fault = a->cards ? mention(evidence, CARD_FAULTS) : NULL;
+
     bool is_excused = false;
     if (a->stopped == TIMED_OUT)
         is_excused = false;
-    else if (fault)
-        is_excused = blame_cards(s, a, fault);
+    else if (a->cards && mention(evidence, CARD_FAULTS))
+        is_excused = try_other_cards(s, a);
     else if (a->cards && mention(evidence, GPU_SHORTAGES))
         is_excused = give_more_gpu_memory(s, a, message);
     else if (was_killed_for_memory(a, r, evidence) || mention(evidence, HOST_SHORTAGES))
@@ -184,6 +198,17 @@ static bool has_succeeded(const supervisor *s, const attempt *a, const remains *
     /* A saved result stands, however the process then ends. */
     return s->runs_python ? a->outcome.kind == RETURNED
                           : !r->mishap && !r->was_stopped && r->status == 0;
+}
+
+static void note_leftovers(supervisor *s, const attempt *a, text *message)
+{
+    text_add_string(message, "what it left running was ended");
+    if (!s->warned_of_leftovers)
+        tell_owner(s,
+                   "job %" PRId64
+                   " left processes running, which were ended; a job must wait for its own work",
+                   job_of(s, a)->id);
+    s->warned_of_leftovers = true;
 }
 
 void conclude(supervisor *s, attempt *a, const remains *r)
@@ -199,7 +224,9 @@ void conclude(supervisor *s, attempt *a, const remains *r)
         end.state = "done";
         end.result_bytes = s->runs_python ? a->outcome.result_bytes : UNKNOWN;
         tail = NO_BYTES;
-        s->blames_in_a_row = 0;
+        if (r->left_processes)
+            note_leftovers(s, a, &message);
+        judge_cards(s, a);
         learn_gpu_need(s, a, true);
     } else if (a->stopped == CANCELLED) {
         end.state = "cancelled";
@@ -219,8 +246,5 @@ void conclude(supervisor *s, attempt *a, const remains *r)
         finish_job(s, a->index, &end, tail, field_of(&a->outcome.details));
     if (a->outcome.kind == COULD_NOT_SAVE)
         halt(s, COVEY_SYSTEM, "%s", text_string(&a->outcome.message));
-    else if (s->blames_in_a_row >= BLAME_LIMIT && s->unfinished)
-        halt(s, COVEY_SYSTEM, "%d jobs in a row found no working GPU; the last: %.200s",
-             BLAME_LIMIT, end.message);
     text_free(&message);
 }

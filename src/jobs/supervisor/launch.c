@@ -97,10 +97,14 @@ static void set_devices(text *variables, const supervisor *s, const attempt *a)
     if (a->cards && s->cards.in_pci_order)
         set(variables, "CUDA_DEVICE_ORDER=PCI_BUS_ID");
     set(variables, "COVEY_JOB_GPUS=%d", a->seats.count);
+    if (a->cards && a->portion.per_gpu != 1)
+        set(variables, "COVEY_JOB_GPU_MEMORY=%" PRId64,
+            reserved_bytes(a->portion, &s->survey.view.cards[a->seats.items[0].card]));
     text_cut(&value, 0);
     for (int i = 0; i < a->seats.count; i++)
-        text_format(&value, "%s%.6f", i ? "," : "",
-                    allocator_fraction(a->portion, &s->survey.view.cards[a->seats.items[i].card]));
+        text_format(
+            &value, "%s%.6f", i ? "," : "",
+            allocator_fraction(a->portion, &s->cards.list.items[a->seats.items[i].card].state));
     if (s->runs_python)
         set(variables, "COVEY_JOB_GPU_FRACTIONS=%s", text_string(&value));
     text_free(&value);
@@ -108,11 +112,12 @@ static void set_devices(text *variables, const supervisor *s, const attempt *a)
 
 static void set_variables(text *variables, const supervisor *s, const attempt *a, const char *dir)
 {
-    static const char *const thread_counts[] = {"COVEY_JOB_CPUS", "OMP_NUM_THREADS",
-                                                "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS",
-                                                "NUMEXPR_NUM_THREADS"};
+    static const char *const thread_counts[] = {"OMP_NUM_THREADS", "MKL_NUM_THREADS",
+                                                "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"};
     for (int i = 0; i < LENGTH(thread_counts); i++)
-        set(variables, "%s=%d", thread_counts[i], a->threads);
+        if (s->usual.cores || inherited_count(thread_counts[i], INT32_MAX) > a->threads)
+            set(variables, "%s=%d", thread_counts[i], a->threads);
+    set(variables, "COVEY_JOB_CPUS=%d", a->threads);
     set(variables, "COVEY_JOB=%s/%" PRId64, s->control_name, a->token);
     set(variables, "COVEY_JOB_INDEX=%d", a->index);
     set(variables, "COVEY_JOB_SEED=%" PRId64, store_job_seed(&s->store, job_of(s, a)->id));
@@ -189,6 +194,8 @@ static void announce_start(supervisor *s, const attempt *a)
 
 void launch(supervisor *s, attempt *a)
 {
+    if (!check_folder(s))
+        return;
     text path = {0};
     const char *dir = folder_job_path(&path, s->folder, JOB_FOLDER, job_of(s, a)->id);
     if (mkdir(dir, 0777) && errno != EEXIST) {

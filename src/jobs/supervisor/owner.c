@@ -34,14 +34,12 @@ static covey_status read_options(options *o, field given)
     return COVEY_OK;
 }
 
-/* A run inside a job divides that job's cores. */
-static int usable_cores(void)
+/* A run inside a job divides that job's cores and GPU memory. */
+static void stay_within_job(survey *v)
 {
-    int64_t share;
-    const char *inherited = getenv("COVEY_JOB_CPUS");
-    if (inherited && parse_count(&share, inherited, 1, INT32_MAX) == COVEY_OK)
-        return (int)min64(share, covey_available_cores());
-    return covey_available_cores();
+    v->view.cores =
+        (int)min64(inherited_count("COVEY_JOB_CPUS", INT32_MAX), covey_available_cores());
+    v->budget = inherited_count("COVEY_JOB_GPU_MEMORY", 0);
 }
 
 /* Runs that are pinned to different cores do not compete for them. */
@@ -78,7 +76,7 @@ static covey_status plan(supervisor *s)
     };
     if (o->measures_memory || (!o->gpu_memory && !o->jobs_per_gpu))
         s->usual.portion = (portion){.per_gpu = 1};
-    s->survey.view.cores = usable_cores();
+    stay_within_job(&s->survey);
     s->survey.pids_match = is_host_pid_namespace();
     int64_t slots = o->max_jobs     ? o->max_jobs
                     : s->usual.gpus ? CONCURRENCY_LIMIT
@@ -130,8 +128,9 @@ static covey_status open_run(supervisor *s, field message)
     if ((status = folder_claim(&s->lock, s->folder, s->owner_pid, s->control_name)) ||
         (status = store_open(&s->store, s->folder, kind, function, s->options.seed)))
         return status;
-    if (s->store.has_new_metrics)
-        tell_owner(s, "--metric has changed; the jobs that are done keep the metrics they had");
+    if (*s->store.change)
+        tell_owner(s, "%s has changed, but the jobs that are done are skipped all the same",
+                   s->store.change);
     join_ledger(s);
     return COVEY_OK;
 }

@@ -1,4 +1,5 @@
 /* How jobs leave the queue for good, or return to it. */
+#include "jobs/run/folder.h"
 #include "jobs/supervisor/state.h"
 
 #include <stdarg.h>
@@ -61,4 +62,12 @@ void halt(supervisor *s, covey_status status, const char *format, ...)
     vsnprintf(s->halt, sizeof s->halt, format, arguments);
     va_end(arguments);
     stop_run(s, STOP_GRACE);
+}
+
+bool check_folder(supervisor *s)
+{
+    bool is_intact = folder_is_intact(s->folder, s->lock);
+    if (!is_intact)
+        halt(s, COVEY_SYSTEM, "%.200s was deleted or moved during the run", s->folder);
+    return is_intact;
 }

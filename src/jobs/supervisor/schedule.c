@@ -14,7 +14,7 @@ typedef struct pass {
     char waiting[MESSAGE_SIZE];
 } pass;
 
-/* Strictly increasing, since it also names an attempt's holdings. */
+/* Strictly increasing, so that no two waits are equally old. */
 static int64_t timestamp(void)
 {
     static int64_t last;
@@ -28,11 +28,8 @@ static int thread_share(const supervisor *s)
         return s->usual.cores;
     int64_t at_once =
         min64(min64(s->slots, s->workload), gpu_concurrency(&s->survey.view, &s->usual));
-    int64_t share = max64(1, s->survey.view.cores / max64(at_once, 1)), inherited;
-    const char *limit = getenv("OMP_NUM_THREADS");
-    if (limit && parse_count(&inherited, limit, 1, INT32_MAX) == COVEY_OK)
-        share = min64(share, inherited);
-    return (int)share;
+    int64_t share = max64(1, s->survey.view.cores / max64(at_once, 1));
+    return (int)min64(share, inherited_count("OMP_NUM_THREADS", share));
 }
 
 static void start(supervisor *s, int index, const request *wanted, card_set chosen)
@@ -108,7 +105,7 @@ static bool consider(supervisor *s, pass *p, int index)
     if (j->portion.memory || j->portion.per_gpu)
         wanted.portion = j->portion;
     wanted.host_memory = max64(wanted.host_memory, j->host_memory);
-    machine_view view = view_for(s, j->since);
+    machine_view view = view_for(s, j);
     view.claimed |= p->claimed;
     decision d = place(&view, &wanted, j->claim);
     if (d.verdict == PLACE_START) {
@@ -141,17 +138,28 @@ static void place_jobs(supervisor *s, pass *p)
         s->next_fresh++;
 }
 
-static bool drop_drained(supervisor *s, bool has_reading)
+/* Gives whether any seat became free. */
+static bool free_drained_seats(supervisor *s)
 {
-    int before = s->attempts.count;
+    LIST(attempt *) drained = {0};
+    for (int i = 0; i < s->attempts.count; i++)
+        if (s->attempts.items[i]->phase == DRAINING && has_drained(s, s->attempts.items[i]))
+            LIST_ADD(drained, s->attempts.items[i]);
+    for (int i = 0; i < drained.count; i++)
+        drained.items[i]->seats.count = 0;
+    free(drained.items);
+    return drained.count > 0;
+}
+
+static void drop_ended(supervisor *s)
+{
     for (int i = s->attempts.count - 1; i >= 0; i--) {
         attempt *a = s->attempts.items[i];
-        if (a->phase == DRAINING && (!a->seats.count || (has_reading && has_drained(s, a)))) {
+        if (a->phase == DRAINING && !a->seats.count) {
             free_attempt(a);
             LIST_REMOVE(s->attempts, i);
         }
     }
-    return s->attempts.count < before;
 }
 
 static void tend_attempts(supervisor *s)
@@ -191,11 +199,13 @@ void schedule(supervisor *s)
 {
     pass p = {0};
     s->schedule_at = NEVER;
-    drop_drained(s, false);
+    drop_ended(s);
     if (ledger_lock(&s->ledger)) {
         survey_machine(s);
-        if (drop_drained(s, true))
+        if (free_drained_seats(s)) {
+            drop_ended(s);
             survey_machine(s);
+        }
         tend_attempts(s);
         s->ledger.own.reservations.count = 0;
         place_jobs(s, &p);

@@ -25,8 +25,8 @@ typedef struct job {
     portion portion;
     int64_t host_memory;
 
-    int64_t since;          /* when it reached the head of the queue */
-    card_set claim, blamed; /* that it waits for, and that its failures set aside */
+    int64_t since;           /* when it reached the head of the queue */
+    card_set claim, shunned; /* that it waits for, and on which it met a fault */
 } job;
 
 typedef struct keeper_link {
@@ -68,7 +68,7 @@ typedef struct attempt {
     LIST(seat) seats;
     portion portion;
     int threads, port;
-    bool is_measured, had_company, keeps_folder;
+    bool is_measured, had_company, keeps_folder, lost_output;
 
     int64_t reports, memory_kills;
     int64_t host_need, host_use, host_peak, gpu_peak;
@@ -83,6 +83,7 @@ typedef struct survey {
     machine_view view;
     LIST(holding) holdings;
     int64_t strangers[MAX_CARDS]; /* of living processes that belong to no job */
+    int64_t budget;               /* on each card, of the job that this run is inside; or 0 */
     bool pids_match;              /* NVML's process ids are this namespace's */
 } survey;
 
@@ -104,7 +105,7 @@ typedef struct supervisor {
     options options;
     store store;
     ledger ledger;
-    bool warned_of_ledger;
+    bool warned_of_ledger, warned_of_leftovers, is_unsaved;
 
     cards cards;
     survey survey;
@@ -112,7 +113,7 @@ typedef struct supervisor {
     bool has_measured;
     int slots;
     int64_t recent_peaks[RECENT_JOBS]; /* of host memory */
-    int blames_in_a_row;
+    int strikes[MAX_CARDS];
 
     LIST(job) jobs;
     int next_fresh, unfinished, workload;
@@ -149,6 +150,8 @@ void finish_job(supervisor *s, int index, const job_end *end, field tail, field 
 void requeue_job(supervisor *s, int index, const job_end *end);
 void cancel_job(supervisor *s, int index);
 void stop_run(supervisor *s, double grace);
+/* Halts the run if its folder is no longer its own. */
+bool check_folder(supervisor *s);
 /* Stops the run for a cause that is no job's fault. The first cause is kept. */
 __attribute__((format(printf, 3, 4))) void halt(supervisor *s, covey_status status,
                                                 const char *format, ...);
@@ -156,8 +159,8 @@ __attribute__((format(printf, 3, 4))) void halt(supervisor *s, covey_status stat
 /* survey.c */
 void survey_machine(supervisor *s);
 void survey_add(supervisor *s, const attempt *a);
-/* Gives the view as a job that has waited `since` sees it, behind other runs' older claims. */
-machine_view view_for(const supervisor *s, int64_t since);
+/* The view as this job sees it, behind other runs' older claims. */
+machine_view view_for(const supervisor *s, const job *waiting);
 bool has_drained(supervisor *s, const attempt *a);
 void list_reservations(supervisor *s);
 
@@ -188,7 +191,7 @@ void free_attempt(attempt *a);
 typedef struct remains {
     const char *mishap; /* of covey's own, which leaves no status; or NULL */
     int status;
-    bool was_stopped;
+    bool was_stopped, left_processes;
     int64_t peak_memory;
     field tail;
 } remains;

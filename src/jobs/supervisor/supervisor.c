@@ -76,7 +76,10 @@ static void exchange(supervisor *s, int owner_watch, poll_set *set, channels *al
         channel_receive(&s->owner);
     s->owner.ended |= set->items[OWNER_WATCH].revents != 0;
     if (set->items[SIGNALS].revents) {
-        if (take_signals(s->signals))
+        int ending = take_signals(s->signals);
+        if (ending && s->halt_status == COVEY_CANCELLED)
+            stop_run(s, 0);
+        else if (ending)
             halt(s, COVEY_CANCELLED, "the run was ended by a signal");
         while (waitpid(-1, NULL, WNOHANG) > 0)
             continue;
@@ -102,12 +105,17 @@ static void serve_clients(supervisor *s)
 static void record(supervisor *s)
 {
     database *d = &s->store.database;
-    if (database_commit(d))
-        s->sync_at = fmin(s->sync_at, now() + SYNC_INTERVAL);
-    if (now() >= s->sync_at) {
-        s->sync_at = NEVER;
+    bool is_due = now() >= s->sync_at;
+    commit_result result = s->is_unsaved && !is_due ? HELD_OFF : database_commit(d);
+    if (result == HELD_OFF && !s->is_unsaved)
+        tell_owner(s, "another program is reading %s; nothing is saved until it lets go", d->path);
+    s->is_unsaved = result == HELD_OFF;
+    if (is_due && !s->is_unsaved)
         database_sync(d);
-    }
+    if (is_due)
+        s->sync_at = NEVER;
+    if (result != NOTHING_TO_COMMIT)
+        s->sync_at = fmin(s->sync_at, now() + SYNC_INTERVAL);
     if (*d->failure)
         halt(s, COVEY_SYSTEM, "%s", d->failure);
 }
@@ -138,7 +146,7 @@ static bool is_over(const supervisor *s)
         /* The next run would take memory that is still draining for another program's. */
         if (s->attempts.items[i]->phase != DRAINING || !s->is_stopping)
             return false;
-    return s->is_stopping || (s->is_going && s->is_closed && !s->unfinished);
+    return s->is_stopping || (s->is_going && s->is_closed && !s->unfinished && !s->is_unsaved);
 }
 
 static void wind_up(supervisor *s)

@@ -114,6 +114,10 @@ static void read_cards(supervisor *s)
     s->survey.view.card_count = s->cards.list.count;
     for (int i = 0; i < s->cards.list.count; i++) {
         s->survey.view.cards[i] = s->cards.list.items[i].state;
+        if (s->survey.budget) {
+            s->survey.view.cards[i].total = s->survey.budget;
+            s->survey.view.cards[i].free = UNKNOWN;
+        }
         s->survey.strangers[i] = 0;
         if (s->cards.list.items[i].is_lost && !has_card(known_lost, i))
             tell_owner(s, "GPU %d is set aside: %s", i, s->cards.list.items[i].trouble);
@@ -147,14 +151,16 @@ void survey_machine(supervisor *s)
     measure_attempts(s);
 }
 
-machine_view view_for(const supervisor *s, int64_t since)
+machine_view view_for(const supervisor *s, const job *waiting)
 {
     machine_view view = s->survey.view;
+    for (int i = 0; i < view.card_count; i++)
+        view.cards[i].is_usable &= !has_card(waiting->shunned, i);
     for (int i = 0; i < s->ledger.others.count; i++) {
         const ledger_run *run = &s->ledger.others.items[i];
         for (int j = 0; competes(s, run) && j < run->reservations.count; j++) {
             const reservation *r = &run->reservations.items[j];
-            if (!r->is_claim || r->since >= since)
+            if (!r->is_claim || r->since >= waiting->since)
                 continue;
             int which = card_named(s, r->card);
             view.claimed |= which < 0 ? 0 : only_card(which);
@@ -166,10 +172,15 @@ machine_view view_for(const supervisor *s, int64_t since)
 
 bool has_drained(supervisor *s, const attempt *a)
 {
+    /* Without any that drain, whose reservations would hide each other's late memory. */
     LIST(holding) rest = {0};
-    for (int i = 0; i < s->survey.holdings.count; i++)
-        if (!s->survey.holdings.items[i].is_ours || s->survey.holdings.items[i].since != a->since)
-            LIST_ADD(rest, s->survey.holdings.items[i]);
+    int next = 0;
+    for (int i = 0; i < s->attempts.count; i++)
+        for (int j = 0; j < s->attempts.items[i]->seats.count; j++, next++)
+            if (s->attempts.items[i]->phase != DRAINING)
+                LIST_ADD(rest, s->survey.holdings.items[next]);
+    for (; next < s->survey.holdings.count; next++)
+        LIST_ADD(rest, s->survey.holdings.items[next]);
     machine_view view = s->survey.view;
     view.holdings = rest.items;
     view.holding_count = rest.count;
