@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -69,9 +70,9 @@ def family(pid: int) -> list[int]:
     return [pid, *(member for child in listed.split() for member in family(int(child)))]
 
 
-def peak_megabytes(pid: int) -> float:
+def megabytes(pid: int, measure: str = "VmHWM") -> float:
     try:
-        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+        peak = re.search(rf"{measure}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     except OSError:
         return 0
     return int(peak[1]) * 1024 / 1e6 if peak else 0
@@ -110,11 +111,30 @@ def while_waiting(tool: str, count: int, seconds: float) -> tuple[float, float]:
         own = [pid for pid in everyone if Path(f"/proc/{pid}/comm").read_text() != "sleep\n"]
         before = cpu_seconds(own)
         time.sleep(seconds)
-        figures = sum(map(peak_megabytes, own)), (cpu_seconds(own) - before) / seconds * 100
+        figures = sum(map(megabytes, own)), (cpu_seconds(own) - before) / seconds * 100
         owner.terminate()
         subprocess.run(["kill", *map(str, everyone)], stderr=subprocess.DEVNULL)
         owner.wait()
     return figures
+
+
+def behind_a_queue(count: int, many: int) -> tuple[float, float]:
+    """The rate of the first jobs of many, and the megabytes that the queue takes."""
+    owner, before = os.getpid(), megabytes(os.getpid(), "VmRSS")
+
+    def work(config: dict) -> tuple[float, float]:
+        job, taken, moment = covey.job(), 0.0, time.time()
+        if job.index == count:
+            supervisor = subprocess.check_output(["pgrep", "-P", str(owner), "-x", "covey"])
+            taken = megabytes(owner, "VmRSS") - before + megabytes(int(supervisor))
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            subprocess.run([COVEY, "cancel", job.dir.parents[1]], check=True)
+        return moment, taken
+
+    with tempfile.TemporaryDirectory() as folder:
+        configs = covey.grid(lr=[0.1], seed=range(many))
+        results = covey.map(work, configs, gpus=0, dir=folder, errors="return")
+    return count / (results[count][0] - results[0][0]), results[count][1]
 
 
 def interleaved(repeats: int, **measures: Callable[[], float]) -> dict[str, list[float]]:
@@ -122,7 +142,7 @@ def interleaved(repeats: int, **measures: Callable[[], float]) -> dict[str, list
     return {name: [figures[name] for figures in rounds] for name in measures}
 
 
-def python_jobs(count: int, repeats: int) -> None:
+def python_jobs(count: int, many: int, repeats: int) -> None:
     covey_rate(4 * CORES), pool_rate("forkserver", CORES)  # both servers have then imported
     rates = interleaved(
         repeats,
@@ -134,6 +154,9 @@ def python_jobs(count: int, repeats: int) -> None:
     table("A fresh process for each Python job", *rates)
     print("| jobs a second |", " | ".join(map(cell, rates.values())), "|")
     print("| seconds to the first |", " | ".join(map(cell, firsts.values())), "|")
+    rate, memory = behind_a_queue(count, many)
+    print(f"| jobs a second, with {many:,} queued | not run | not run | {rate:.1f} |")
+    print(f"| MB for that queue | not run | not run | {memory:.0f} |")
 
 
 def commands(count: int, many: int, repeats: int, seconds: float) -> None:
@@ -157,8 +180,8 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="of the job counts and waits")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    python_jobs(round(200 * args.scale), args.repeats)
     count, many = round(1000 * args.scale), round(100_000 * args.scale)
+    python_jobs(count // 5, many, args.repeats)
     commands(count, many, args.repeats, max(10 * args.scale, 1))
 
 

@@ -108,7 +108,7 @@ def test_the_benchmark_runs():
 
 def test_the_jobs_benchmark_runs():
     output = run(sys.executable, ROOT / "bench/jobs.py", "--scale", 0.01, "--repeats", 1)
-    assert len(re.findall(r"^\| .*\d.* \|$", output, re.MULTILINE)) == 6
+    assert len(re.findall(r"^\| .*\d.* \|$", output, re.MULTILINE)) == 8
 
 
 def test_fifty_models_from_one_script_and_again_without_training(tmp_path):

@@ -88,9 +88,17 @@ def _listed(values: Any, what: str) -> list[Any]:
     return listed
 
 
+def _holds_range(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return any(map(_holds_range, value.values() if type(value) is dict else value))
+    return isinstance(value, Range)
+
+
 def grid(**lists: Iterable[Any]) -> list[dict[str, Any]]:
     """A dict for every combination of the values. The last name changes fastest."""
     axes = [_listed(values, f"grid's {name}") for name, values in lists.items()]
+    if any(map(_holds_range, axes)):
+        raise TypeError("grid takes values, and ranges are for covey.sample")
     native.check_job_count(math.prod(len(axis) for axis in axes))
     return [dict(zip(lists, point, strict=True)) for point in itertools.product(*axes)]
 
@@ -109,7 +117,7 @@ def sample(n: int, space: Mapping[str, Any], *, seed: int = 0) -> list[dict[str,
 
     def draw(value: Any, path: str, index: int) -> Any:
         if isinstance(value, Range):
-            return value._draw(stream, path, index)
+            return draw(value._draw(stream, path, index), f"{path}|", index)
         if type(value) is dict:
             return {key: draw(inner, f"{path}.{key}", index) for key, inner in value.items()}
         if type(value) in (list, tuple):

@@ -9,9 +9,10 @@
 /* ---- Shared memory: anonymous files, which vanish with their last user ---- */
 
 COVEY_API covey_status covey_segment_create(int *fd);
-/* Writes at the first page boundary past the end. One thread at a time. */
-COVEY_API covey_status covey_segment_append(int64_t *offset, int fd, const void *data,
-                                            int64_t size);
+/* Writes past the end, on a new page if asked, at an offset that is aligned as `data` is. One
+ * thread at a time. */
+COVEY_API covey_status covey_segment_append(int64_t *offset, int fd, const void *data, int64_t size,
+                                            bool starts_page);
 /* Gives the pages back; nobody may read them again. */
 COVEY_API void covey_segment_discard(int fd, int64_t offset, int64_t size);
 /* For the creator, whose writes everyone sees. */

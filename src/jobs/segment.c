@@ -14,6 +14,7 @@
 
 /* Smaller writes are not worth a look at /proc. */
 enum { LARGE = 16 << 20 };
+enum { ALIGNMENT = 64 };
 
 const char *covey_jobs_error(void)
 {
@@ -36,14 +37,17 @@ covey_status covey_segment_create(int *fd)
                                 : "");
 }
 
-covey_status covey_segment_append(int64_t *offset, int fd, const void *data, int64_t size)
+covey_status covey_segment_append(int64_t *offset, int fd, const void *data, int64_t size,
+                                  bool starts_page)
 {
     /* The kernel would not refuse the write, but kill a process. */
     int64_t available = size < LARGE ? INT64_MAX : covey_available_memory();
     if (size > available)
         return FAIL(COVEY_NO_MEMORY, "cannot share %.2f GB: only %.2f GB of memory is available",
                     (double)size / 1e9, (double)available / 1e9);
-    *offset = whole_pages(lseek(fd, 0, SEEK_END));
+    int64_t end = lseek(fd, 0, SEEK_END);
+    *offset = (starts_page ? whole_pages(end) : round_up(end, ALIGNMENT)) +
+              (int64_t)((uintptr_t)data % ALIGNMENT);
     for (int64_t done = 0; done < size;) {
         ssize_t written =
             pwrite(fd, (const char *)data + done, (size_t)(size - done), *offset + done);
@@ -60,7 +64,9 @@ covey_status covey_segment_append(int64_t *offset, int fd, const void *data, int
 
 void covey_segment_discard(int fd, int64_t offset, int64_t size)
 {
-    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, whole_pages(size));
+    int64_t lead = offset % sysconf(_SC_PAGESIZE);
+    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset - lead,
+              whole_pages(lead + size));
 }
 
 static covey_status map(void **address, int fd, int64_t offset, int64_t size, int flags)
@@ -101,10 +107,11 @@ void covey_segment_unmap(void *address, int64_t size)
 
 bool covey_segment_holds(int fd, int64_t offset, const void *data, int64_t size)
 {
-    void *held;
-    if (map(&held, fd, offset, size, MAP_SHARED))
+    void *pages;
+    int64_t lead = offset % sysconf(_SC_PAGESIZE);
+    if (map(&pages, fd, offset - lead, lead + size, MAP_SHARED))
         return false;
-    bool same = memcmp(held, data, (size_t)size) == 0;
-    covey_segment_unmap(held, size);
+    bool same = memcmp((char *)pages + lead, data, (size_t)size) == 0;
+    covey_segment_unmap(pages, lead + size);
     return same;
 }

@@ -63,6 +63,21 @@ def test_a_cancelled_job_never_starts():
     assert list(Path().glob("ran*")) == []
 
 
+def test_ctrl_c_in_a_with_block_stops_the_jobs():
+    futures = []
+
+    def work():
+        with covey.Executor(max_jobs=1) as executor:
+            futures.extend(executor.submit(time.sleep, 600) for _ in range(2))
+            wait_until(futures[0].running)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        work()
+    assert isinstance(futures[0].exception(0), concurrent.futures.BrokenExecutor)
+    assert futures[1].cancelled()
+
+
 def test_threads_and_callbacks_can_submit():
     later = []
     with covey.Executor() as executor, concurrent.futures.ThreadPoolExecutor(4) as threads:

@@ -57,13 +57,27 @@ def test_a_changed_function_is_an_error_once_a_job_is_done():
     assert covey.map(lambda x: x * scale, [1, 2], dir="d") == [2, 4]
 
 
+def test_a_file_edited_since_its_import_is_a_change(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("outdated.py").write_text("def f(x): return 1")
+    from outdated import f
+
+    assert covey.map(f, [0], dir="d") == [1]
+    Path("outdated.py").write_text("def f(x): return 22")
+    with pytest.raises(ValueError, match="the module outdated differs"):
+        covey.map(f, [0, 1], dir="d")
+    del sys.modules["outdated"]
+
+
 def test_a_second_writer_is_refused():
     (failure,) = covey.map(lambda _: covey.map(abs, [0], dir="d"), [0], dir="d", errors="return")
     assert f"in use by another run: process {os.getpid()}" in failure.message
 
 
 PROGRAM = """
-import dataclasses, enum, functools, logging, threading, torch, helper
+import dataclasses, enum, functools, logging, threading, typing, torch, helper, settings
+from random import shuffle
+T = typing.TypeVar("T")
 RATE = 0.1
 DATA = torch.zeros(3)
 NAMES = {"a", "b", "c"}
@@ -91,8 +105,16 @@ def cached(): return 5
 @torch.no_grad()
 def score(): return 6
 
+@torch.autocast("cpu", enabled=True)
+@functools.singledispatch
+def generic(x): pass
+
+@generic.__wrapped__.register
+def _(x: int): return 12
+
 def train(config, epochs=7):
     import lazy
+    shuffle([T, generic, getattr(settings, config)])
     LOG.info(LOCK)
     parts = [Net(), Settings(), Kind.A, cached(), score(), helper.used(), helper.LIMIT]
     return [part for part in parts if part in {"p", "q"} | NAMES], DATA * RATE, train
@@ -100,6 +122,7 @@ def train(config, epochs=7):
 MODULES = {
     "helper": "LIMIT = 8\ndef used(): return inner()\n"
     "def inner(): return 9\ndef spare(): return 10",
+    "settings": "WIDTH = 13",
     "lazy": "import lazier",
     "lazier": "DEPTH = 11",
 }
@@ -117,7 +140,7 @@ def fingerprint(monkeypatch, tmp_path):
         try:
             return Fingerprints().of_function(__import__("program").train).split("\n")
         finally:
-            del sys.modules["program"], sys.modules["helper"]
+            del sys.modules["program"], sys.modules["helper"], sys.modules["settings"]
 
     return of_edited
 
@@ -138,6 +161,9 @@ def fingerprint(monkeypatch, tmp_path):
         ("return 6", "return 0", "the code of score"),
         ("LIMIT = 8", "LIMIT = 0", "helper.LIMIT"),
         ("return 9", "return 0", "the code of inner"),
+        ("enabled=True", "enabled=False", "train's generic"),
+        ("return 12", "return 0", "the code of _"),
+        ("WIDTH = 13", "WIDTH = 0", "the module settings"),
         ("DEPTH = 11", "DEPTH = 0", "the module lazier"),
     ],
 )

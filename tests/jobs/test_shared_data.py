@@ -179,3 +179,43 @@ def test_a_shared_model_trains_apart_in_each_job():
     for steps, trained in enumerate(covey.map(train, range(3))):
         torch.testing.assert_close(trained.weight.detach(), start - steps)
     assert torch.equal(model.weight, start)
+
+
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+@pytest.mark.parametrize("size", [100, 100_000])
+def test_memory_is_shared_in_the_job_exactly_where_it_was_in_the_caller(make, size):
+    flat, first, second = make(size), make((size, 2)), make((size, 2))
+
+    def edit(item):
+        flat[:] = item[2][:] = 1
+        return [float(x.sum()) for x in item]
+
+    item = flat[:3], flat, first[:, 0], first[:2], second[:, 0]
+    assert covey.map(edit, [item]) == [[3, size, size, 2, 0]]
+    shared = covey.share(item)
+    shared[1][:] = 2
+    assert shared[0].sum() == 6
+
+
+def test_many_small_tensors_are_shared_without_waste():
+    before = shared_bytes()
+    rows = covey.share([torch.full((200,), float(i)) for i in range(5000)])
+    assert 4e6 <= shared_bytes() - before < 4.3e6
+    assert covey.map(lambda _: (is_shared(rows[7]), float(rows[-1].sum())), [0]) == [
+        (True, 999_800)
+    ]
+
+
+def test_overlapping_windows_do_not_multiply_the_data():
+    series, before = torch.arange(500_000.0), shared_bytes()
+    with covey.Executor() as executor:
+        windows = [series[i : i + 20_000] for i in range(500)]
+        future = executor.submit(lambda w: wait_until(Path("go").exists) and w[-1][0], windows)
+        assert shared_bytes() - before < 1e6
+        Path("go").touch()
+    assert future.result() == 499
+
+
+def test_one_storage_returns_under_two_types():
+    ((floats, bits),) = covey.map(lambda x: (x, x.view(torch.int32)), [torch.ones(1)])
+    assert (floats.item(), bits.item()) == (1, 0x3F800000)

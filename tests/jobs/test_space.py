@@ -44,6 +44,10 @@ def test_draws_survive_more_samples_and_more_names():
     assert few != covey.sample(3, {"lr": lr})
 
 
+def test_a_chosen_value_is_drawn_from_too():
+    assert covey.sample(1, {"a": covey.choice([{"b": covey.integer(3, 3)}])}) == [{"a": {"b": 3}}]
+
+
 def test_draws_are_those_that_saved_runs_hold():
     assert covey.sample(2, {"n": covey.integer(0, 10**6)}) == [{"n": 272698}, {"n": 452002}]
 
@@ -56,6 +60,7 @@ def test_draws_are_those_that_saved_runs_hold():
         (lambda: covey.grid(lr=[]), "lr must not be empty"),
         (lambda: covey.grid(lr={"a", "b"}), "a set lacks"),
         (lambda: covey.grid(lr=covey.uniform(0, 1)), "ranges are for covey.sample"),
+        (lambda: covey.grid(a=[{"b": covey.uniform(0, 1)}]), "ranges are for covey.sample"),
         (lambda: covey.grid(a=range(2000), b=range(2000)), "over the limit"),
         (lambda: covey.uniform(1, 0), "lower end comes first"),
         (lambda: covey.uniform(0, math.nan), "finite"),

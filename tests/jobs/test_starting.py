@@ -1,7 +1,10 @@
 """What can be a Python job, and what it finds when it starts."""
 
 import dataclasses
+import functools
+import gzip
 import importlib.util
+import logging
 import os
 import random
 import socket
@@ -79,7 +82,7 @@ def rank_main(rank, value, folder):
     total = torch.tensor([value + rank])
     dist.all_reduce(total)
     (folder / str(rank)).write_text(str(total.item()))
-    covey.job().report({"rank": rank})
+    covey.job().report({"rank": rank, "config": covey.job().config + 0})
     dist.destroy_process_group()
 
 def distributed(value):
@@ -190,13 +193,13 @@ def test_a_job_ends_as_a_program_would():
     def work(_):
         import atexit
 
-        torch.unclosed = open("unclosed", "w")  # noqa: SIM115
+        torch.unclosed = gzip.open("unclosed", "wt")  # noqa: SIM115
         torch.unclosed.write("flushed")
         atexit.register(Path("at_exit").touch)
         threading.Timer(0.2, Path("by_thread").touch).start()
 
     covey.map(work, [0])
-    assert Path("unclosed").read_text() == "flushed"
+    assert gzip.decompress(Path("unclosed").read_bytes()) == b"flushed"
     assert Path("at_exit").exists()
     assert Path("by_thread").exists()
 
@@ -275,3 +278,90 @@ def test_a_server_that_cannot_start_says_why(monkeypatch, tmp_path):
 def test_a_bar_on_request(capsys):
     covey.map(abs, range(3), progress=True)
     assert "3/3" in capsys.readouterr().err
+
+
+def test_generators_imported_by_name_get_the_jobs_seed():
+    draws = [random.random, random.randint, np.random.rand]
+    found = covey.map(lambda _: (draws[0](), draws[1](0, 2**60), draws[2]()), range(3))
+    assert len({value for values in found for value in values}) == 9
+
+
+def test_an_item_and_the_function_share_what_they_shared():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def train(loss):
+        for _ in range(100):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+        return loss().item()
+
+    assert covey.map(train, [lambda: (model(torch.ones(2)) - 5).square().sum()])[0] < 1e-6
+
+
+def test_a_returned_instance_leaves_the_callers_class_alone():
+    scale = [1]
+
+    class Local:
+        def scale(self):
+            return scale[0]
+
+    def make(_):
+        Local.mark = 1
+        return Local()
+
+    for folder in (None, "d"):
+        (result,) = covey.map(make, [0], dir=folder)
+        scale[0] += 1
+        assert (type(result), result.scale(), hasattr(Local, "mark")) == (Local, scale[0], False)
+
+
+def test_an_edit_during_the_run_reaches_no_job(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("early", "late"):
+        Path(f"edited_{name}.py").write_text("def version(): return 'old'")
+    early = importlib.import_module("edited_early")
+    monkeypatch.delitem(sys.modules, "edited_early")
+    monkeypatch.setitem(sys.modules, "edited_early", early)
+
+    def work(_):
+        import edited_late
+
+        for path in Path().glob("edited_*.py"):
+            path.write_text("def version(): return 'newer'")
+        return early.version(), edited_late.version()
+
+    assert covey.map(work, range(2), max_jobs=1) == [("old", "old")] * 2
+
+
+def test_a_module_that_starts_jobs_as_it_is_imported_is_refused(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("eager.py").write_text("import covey\ndef f(x): pass\ncovey.map(f, [0])")
+    with pytest.raises(RuntimeError, match="eager starts jobs while it is being imported"):
+        importlib.import_module("eager")
+
+
+def test_the_callers_settings_reach_the_job(monkeypatch, caplog, request):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(
+        functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    )
+    matmul.fp32_precision = "tf32"
+    caplog.set_level("INFO")
+
+    def look(_):
+        logging.getLogger("mine").info("heard")
+        return torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.fp32_precision
+
+    assert covey.map(look, [0], dir="d") == [(True, "tf32")]
+    assert Path("d/logs/0.log").read_text() == "heard\n"
+
+
+def test_a_generator_may_reuse_its_dict():
+    def configs(config):
+        for config["i"] in range(3):
+            yield config
+
+    assert covey.map(lambda config: config["i"], configs({})) == [0, 1, 2]

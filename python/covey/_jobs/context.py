@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.machinery
-import importlib.util
+import logging
 import os
 import sys
 import tempfile
@@ -14,11 +14,18 @@ from typing import Any
 
 import torch
 
-from covey._jobs.fingerprint import is_users_file
+from covey._jobs.sources import Sources, late_imports
 
 
 def _flag(holder: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     return lambda: getattr(holder, name), lambda value: setattr(holder, name, value)
+
+
+def _log_from(level: int) -> None:
+    # Without a handler of covey's, which would make the job's own basicConfig do nothing.
+    logging.root.setLevel(level)
+    if logging.lastResort:
+        logging.lastResort.setLevel(level)
 
 
 # Scripts set these at the top, which a job never runs. Each is a getter and a setter.
@@ -31,27 +38,35 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
         f"cudnn.{name}": _flag(torch.backends.cudnn, name)
         for name in ("enabled", "benchmark", "deterministic", "allow_tf32")
     },
+    **{
+        f"{name}.fp32_precision": _flag(holder, "fp32_precision")
+        for name, holder in {
+            "all": torch.backends,
+            "matmul": torch.backends.cuda.matmul,
+            "cudnn": torch.backends.cudnn,
+            "conv": getattr(torch.backends.cudnn, "conv", None),
+            "rnn": getattr(torch.backends.cudnn, "rnn", None),
+        }.items()
+    },
+    "logging": (lambda: logging.root.level, _log_from),
 }
 
 
+def _setting(name: str) -> Any:
+    # PyTorch has two ways to set TF32: the older refuses to mix, and the newer may be missing.
+    with contextlib.suppress(RuntimeError, AttributeError):
+        return _SETTINGS[name][0]()
+    return None
+
+
 def _settings() -> dict[str, Any]:
-    values = {}
-    for name, (get, _) in _SETTINGS.items():
-        with contextlib.suppress(RuntimeError):  # PyTorch refuses to mix two ways to set TF32
-            values[name] = get()
-    return values
+    return {name: value for name in _SETTINGS if (value := _setting(name)) is not None}
 
 
 def _umask() -> int | None:
     # os.umask cannot read it without changing it for every thread.
     with open("/proc/self/status", "rb") as status:
         return next((int(line[6:], 8) for line in status if line.startswith(b"Umask:")), None)
-
-
-def _users_modules() -> dict[str, str]:
-    modules = [(name, m) for name, m in sys.modules.copy().items() if type(m) is types.ModuleType]
-    paths = {name: vars(module).get("__file__") for name, module in modules}
-    return {name: path for name, path in paths.items() if path and is_users_file(path)}
 
 
 @dataclass
@@ -64,10 +79,13 @@ class Context:
     cores: set[int]
     settings: dict[str, Any]
     main: dict[str, Any]
-    modules: dict[str, str]
+    sources: Sources
 
     @classmethod
-    def capture(cls) -> "Context":
+    def capture(cls, function: Any, imports: dict[str, str] | None = None) -> "Context":
+        """`imports` are the files of modules that the function is known to import later."""
+        if not imports and isinstance(function, types.FunctionType):
+            imports = late_imports(function)
         main = vars(sys.modules["__main__"])
         return cls(
             os.getcwd(),
@@ -78,7 +96,7 @@ class Context:
             os.sched_getaffinity(0),
             _settings(),
             {name: main[name] for name in ("__file__", "__package__") if name in main},
-            _users_modules(),
+            Sources.capture(imports or {}),
         )
 
     def apply(self, variables: dict[str, str]) -> None:
@@ -91,13 +109,12 @@ class Context:
         os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.arguments
         sys.path_importer_cache.clear()
-        sys.meta_path.append(_FileFinder(self.modules))
+        self.sources.install()
         if self.umask is not None:
             os.umask(self.umask)
         os.sched_setaffinity(0, self.cores)
-        present = _settings()
         for name, value in self.settings.items():
-            if present.get(name) != value:
+            if _setting(name) != value:
                 _SETTINGS[name][1](value)
         self._replace_main()
 
@@ -108,17 +125,3 @@ class Context:
         name = f"{main.__package__ or ''}.__main__".lstrip(".")
         main.__spec__ = importlib.machinery.ModuleSpec(name, None)
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
-
-
-@dataclass
-class _FileFinder:
-    """Finds the modules that the caller loaded by their paths, outside sys.path."""
-
-    paths: dict[str, str]
-
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        if name in self.paths:
-            return importlib.util.spec_from_file_location(name, self.paths[name])
-        if any(known.startswith(f"{name}.") for known in self.paths):
-            return importlib.machinery.ModuleSpec(name, None, is_package=True)
-        return None

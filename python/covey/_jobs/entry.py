@@ -24,8 +24,9 @@ import numpy as np
 import torch
 
 from covey._jobs import returning, wire
+from covey._jobs.identity import main_globals
 from covey._jobs.job import job
-from covey._jobs.shipping import Call, Parcel, receive
+from covey._jobs.shipping import Call, Parcel, Receipt
 
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACE = 1 << 20
@@ -43,9 +44,17 @@ class _Definitions:
 
 
 def _load_definitions(parcels: tuple[Parcel, ...]) -> _Definitions:
-    for parcel in parcels:
-        receive(parcel)
+    Receipt(parcels[0]).value.sources.install()
+    _open(*parcels[1:])
     return _Definitions(parcels)
+
+
+def _open(function_parcel: Parcel, call_parcel: Parcel) -> tuple[Any, Call]:
+    function = Receipt(function_parcel)
+    item = Receipt(call_parcel, after=function).value
+    call = item if isinstance(item, Call) else Call((item,), {})
+    job().config = call.args[0] if len(call.args) == 1 else call.kwargs
+    return function.value, call
 
 
 def prepare_server() -> None:
@@ -100,17 +109,14 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _call(function_parcel: Parcel, call_parcel: Parcel) -> Any:
+def _call(parcels: tuple[Parcel, ...]) -> Any:
     current = job()
     # Before, for what imports draw; and after, since they may set seeds of their own.
     _seed(current.seed)
-    function = receive(function_parcel)
-    item = receive(call_parcel)
-    call = item if isinstance(item, Call) else Call((item,), {})
-    current.config = call.args[0] if len(call.args) == 1 else call.kwargs
+    function, call = _open(*parcels[1:])
     # A new process copies this dict, and unpickles it before its target.
     inherited: Any = vars(multiprocessing.current_process())["_config"]
-    inherited["covey"] = _Definitions((function_parcel, call_parcel))
+    inherited["covey"] = _Definitions(parcels)
     _seed(current.seed)
     torch.manual_seed(current.seed)
     return function(*call.args, **call.kwargs)
@@ -120,11 +126,24 @@ def _shut_down() -> None:
     """What the interpreter does at its end, without the second that tearing PyTorch down takes."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+    main_globals().clear()
     # Only the job's own objects are listed: the server froze the rest.
-    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    for file in (sys.stdout, sys.stderr, *(x for x in gc.get_objects() if type(x) in kinds)):
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    files = [each for each in objects if type(each) in kinds]
+    del objects
+    # Outermost first, since a gzip file still writes as it closes.
+    files.sort(
+        key=lambda file: (type(file) is not io.TextIOWrapper, type(file).__module__ == "_io")
+    )
+    for file in (sys.stdout, sys.stderr, *files):
         with contextlib.suppress(Exception):
             file.flush()
+    gc.collect()
+    for file in files:
+        with contextlib.suppress(Exception):
+            if not isinstance(file, io.RawIOBase):  # which holds nothing back
+                file.close()
 
 
 def _gpu_peak() -> int:
@@ -159,11 +178,11 @@ def _work(launch: bytes, pools: Any) -> int:
     pid = os.getpid()
     try:
         result_path, order = wire.unpack(payload)
-        context, function, call, is_durable = pickle.loads(order)
+        *parcels, is_durable = pickle.loads(order)
         _set_signals()
-        receive(context).apply(assigned)
+        Receipt(parcels[0]).value.apply(assigned)
         _take_resources(pools)
-        result = _call(function, call)
+        result = _call(tuple(parcels))
         if os.getpid() != pid:
             return 0
         size = returning.save(result, os.fsdecode(result_path), is_durable)

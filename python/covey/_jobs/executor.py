@@ -14,10 +14,11 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 from covey._interrupt import Interrupts
 from covey._jobs import labels, native, returning
+from covey._jobs.cargo import Arena
 from covey._jobs.context import Context
 from covey._jobs.results import JobsFailed, account_of, describe_failures
 from covey._jobs.run import GRACE_MILLISECONDS, Ending, Run, pack_options
-from covey._jobs.shipping import Call, Shipper
+from covey._jobs.shipping import Call, ship
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,6 +73,28 @@ class Executor(concurrent.futures.Executor):
         return False
 
 
+class _Future(Future[Any]):
+    """Ctrl-C during a wait stops the jobs, as it would the workers of a process pool."""
+
+    def __init__(self, queue: "_Queue") -> None:
+        super().__init__()
+        self._queue = weakref.ref(queue)
+
+    def _wait(self, method: Callable[[float | None], Any], timeout: float | None) -> Any:
+        try:
+            return method(timeout)
+        except KeyboardInterrupt:
+            if queue := self._queue():
+                queue.stop()
+            raise
+
+    def result(self, timeout: float | None = None) -> Any:
+        return self._wait(super().result, timeout)
+
+    def exception(self, timeout: float | None = None) -> Any:
+        return self._wait(super().exception, timeout)
+
+
 class _JobTraceback(Exception):
     """The cause of a job's exception, which shows where it was raised."""
 
@@ -99,7 +122,7 @@ class _Queue:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._shipper = Shipper(is_frozen=False)
+        self._arena = Arena(is_frozen=False)
         self._tasks: dict[int, _Task] = {}
         self._submitted = 0
         self._is_closed = False
@@ -116,13 +139,12 @@ class _Queue:
             raise TypeError(f"submit takes a function, not a {type(fn).__name__}")
         name = labels.name_of(fn)
         held: list[Any] = []
-        parcels = (
-            self._shipper.ship(Context.capture(), "the context", held, is_common=True),
-            self._shipper.ship(fn, name, held, is_common=True),
-            self._shipper.ship(Call(arguments, keywords), "the call", held),
-        )
+        function = ship(fn, name, self._arena, held)
+        call = ship(Call(arguments, keywords), "the call", self._arena, held, after=function)
+        context = ship(Context.capture(fn), "the context", self._arena, held)
+        parcels = context.parcel, function.parcel, call.parcel
         shown = arguments[0] if len(arguments) == 1 else keywords or arguments
-        future: Future[Any] = Future()
+        future = _Future(self)
         with self._lock, Interrupts():
             if self._run.halt:
                 raise BrokenExecutor(str(self._run.halt))

@@ -5,48 +5,36 @@ they vary with line numbers, addresses and the order of sets, and name a module'
 its code.
 """
 
-import ast
 import collections
 import ctypes
 import dis
 import functools
 import hashlib
-import importlib.machinery
+import itertools
 import os
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
 import torch
 
-from covey._jobs import segments
+from covey._jobs import segments, sources
 from covey._jobs.culprit import captured, code_objects, used_globals
+from covey._jobs.identity import ambient_name
+from covey._jobs.sources import is_users_file
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _LONGEST_MANIFEST = 2000
+_DEEPEST_WALK = 20_000
 # Python and its libraries keep these in a class for their own ends.
 _BOOKKEEPING = {
     *("__abstractmethods__", "__annotations__", "__dataclass_fields__", "__dataclass_params__"),
     *("__dict__", "__doc__", "__firstlineno__", "__module__", "__orig_bases__", "__parameters__"),
     *("__slotnames__", "__static_attributes__", "__weakref__", "_abc_impl", "_value2member_map_"),
 }
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    folders += [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1])]
-    return ("<frozen", *(os.path.join(folder, "") for folder in folders))
-
-
-def is_users_file(path: str) -> bool:
-    return not path.startswith(_library_folders()) and "site-packages" not in path
 
 
 def _is_users_module(module: Any) -> bool:
@@ -64,11 +52,46 @@ def _is_users_class(kind: type) -> bool:
     )
 
 
+class _Uses(NamedTuple):
+    """The names in a function's code, and those whose value it passes on whole."""
+
+    names: frozenset[str]
+    passed_on: frozenset[str]
+
+    @classmethod
+    def of(cls, function: types.FunctionType) -> "_Uses":
+        codes = list(code_objects(function.__code__))
+        passed_on = set()
+        for code in codes:
+            steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+            for step, following in itertools.pairwise(steps):
+                is_load = step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR")
+                if is_load and following.opname not in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                    passed_on.add(step.argval)
+        return cls(
+            frozenset(name for code in codes for name in code.co_names), frozenset(passed_on)
+        )
+
+    def through(self, name: str) -> "_Uses | None":
+        """None if a module of this name may be used in any way."""
+        return None if name in self.passed_on or "__dict__" in self.names else self
+
+
+def _settings_of(value: Any) -> Any:
+    """Of what a library's decorator holds: its settings matter, and its caches do not."""
+    if type(value) in _ATOMS:
+        return value
+    if type(value).__name__ != "autocast":
+        return None
+    return [getattr(value, name, None) for name in ("device", "fast_dtype", "_enabled")]
+
+
 class Fingerprints:
     """Remembers large parts, so the objects must not change while it is in use."""
 
     def __init__(self) -> None:
         self.known: dict[int, tuple[Any, bytes]] = {}
+        self.late_imports: dict[str, str] = {}
 
     def of_item(self, item: Any) -> bytes:
         walk = _Walk(self, is_item=True)
@@ -81,7 +104,13 @@ class Fingerprints:
         """A line with a digest and a name for each part, the innermost first."""
         walk = _Walk(self, is_item=False)
         walk.add_part("Python's version", tuple(sys.version_info[:2]))
-        walk.add_part("the function", function)
+        walk.add_part("PyTorch's default dtype", str(torch.get_default_dtype()))
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _DEEPEST_WALK))
+        try:
+            walk.add_part("the function", function)
+        finally:
+            sys.setrecursionlimit(limit)
         walk.add_part("its code", getattr(function, "__code__", None))
         return "\n".join([*walk.parts[:-2][:_LONGEST_MANIFEST], *walk.parts[-2:]])
 
@@ -100,10 +129,10 @@ class _Walk:
     def _word(self, *words: object) -> None:
         self._hash.update(ascii(words).encode())
 
-    def add_part(self, name: str, value: Any, attributes: frozenset[str] | None = None) -> None:
+    def add_part(self, name: str, value: Any, uses: _Uses | None = None) -> None:
         outer, self._hash = self._hash, hashlib.sha256()
         if isinstance(value, types.ModuleType):
-            self._add_module(value, attributes)
+            self._add_module(value, uses)
         else:
             self.add(value)
         self.parts.append(f"{self.digest().hex()} {name}")
@@ -202,7 +231,9 @@ class _Walk:
             self._add_all(str(value.dtype), [value._untyped_storage])
         elif isinstance(value, functools.cached_property):
             self.add(value.func)
-        elif value is not os.environ:
+        elif kind is TypeVar or ambient_name(value):
+            self._word(ambient_name(value) or value.__name__)
+        else:
             self._add_reduced(value)
 
     def _add_reduced(self, value: Any) -> None:
@@ -236,22 +267,42 @@ class _Walk:
             self._word(function.__module__, name)
             inner = [value for _, value in captured(function)]
             if hasattr(function, "__wrapped__"):
-                # A decorator's settings matter, and its caches do not.
-                inner = [function.__wrapped__, *(value for value in inner if type(value) in _ATOMS)]
+                registry = dict(getattr(function, "registry", {}))  # of singledispatch
+                settings = [each for each in map(_settings_of, inner) if each is not None]
+                inner = [function.__wrapped__, registry, *settings]
             self._add_all("library", inner)
             return
-        codes = list(code_objects(function.__code__))
-        attributes = frozenset(attribute for code in codes for attribute in code.co_names)
+        uses = _Uses.of(function)
         self.add_part(f"the code of {name}", function.__code__)
         self.add_part(f"a default of {name}", (function.__defaults__, function.__kwdefaults__))
         for variable, value in (*captured(function), *used_globals(function)):
             if variable not in ("__file__", "__doc__"):
-                self.add_part(f"{name}'s {variable}", value, attributes)
+                self.add_part(f"{name}'s {variable}", value, uses.through(variable))
         if vars(function):
             self.add_part(f"an attribute of {name}", vars(function))
-        package = function.__globals__.get("__package__") or ""
-        for path, tree in _sources(_imports_in(codes, package)).items():
-            self.add_part(f"the module {path}", tree)
+        self._add_surroundings(function, uses)
+
+    def _add_surroundings(self, function: types.FunctionType, uses: _Uses) -> None:
+        late = sources.late_imports(function)
+        self._memory.late_imports.update(late)
+        for name, path in late.items():
+            self.add_part(f"the module {name}", sources.meaning_of(path))
+        if uses.names & {"argv", "parse_args", "parse_known_args"}:
+            self.add_part("the program's arguments", sys.argv[1:])
+        home = sys.modules.get(function.__module__)
+        if home is not None and home.__name__ != "__main__":
+            self._add_if_outdated(home)
+            if uses.names & {"globals", "eval"}:
+                self._add_module(home, None)
+
+    def _add_if_outdated(self, module: types.ModuleType) -> None:
+        """Jobs run the file, and not the older code that this process holds."""
+        if sources.is_outdated(module):
+            self._add_file(module)
+
+    def _add_file(self, module: types.ModuleType) -> None:
+        path = vars(module).get("__file__") or ""
+        self.add_part(f"the module {module.__name__}", sources.meaning_of(path))
 
     def _add_class(self, kind: type) -> None:
         if not _is_users_class(kind):
@@ -263,59 +314,17 @@ class _Walk:
                 self._word(name)
                 self.add_part(f"{kind.__qualname__}.{name}", value)
 
-    def _add_module(self, module: types.ModuleType, attributes: frozenset[str] | None) -> None:
-        """Of the user's own modules, what the code can reach by these names."""
+    def _add_module(self, module: types.ModuleType, uses: _Uses | None) -> None:
+        """Of the user's own modules, what the code can reach."""
         self._word("module", module.__name__)
-        if not _is_users_module(module) or not self._is_new(module, attributes):
+        if not _is_users_module(module) or not self._is_new(module, uses):
             return
-        takes_any = attributes is None or attributes & {"getattr", "vars", "__dict__"}
         for name, value in sorted(vars(module).items()):
             is_definition = isinstance(value, (type, types.FunctionType))
-            is_named = attributes and name in attributes and not name.startswith("__")
-            if is_named or (takes_any and is_definition):
+            if name in uses.names and not name.startswith("__") if uses else is_definition:
                 self._word(name)
-                self.add_part(f"{module.__name__}.{name}", value, attributes)
-
-
-def _imported(package: str, level: int, module: str, names: Iterable[str]) -> list[str]:
-    start = package.split(".")[: len(package.split(".")) + 1 - level] if level else []
-    base = ".".join(part for part in (*start, module) if part)
-    return [base, *(f"{base}.{name}" for name in names)]
-
-
-def _imports_in(codes: list[types.CodeType], package: str) -> list[str]:
-    found = []
-    for code in codes:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                found += _imported(package, level.argval, step.argval, names.argval or ())
-    return found
-
-
-def _sources(names: list[str]) -> dict[str, str]:
-    """The user's modules that these imports would run, parsed and not imported."""
-    trees: dict[str, str] = {}
-    while names:
-        folders, prefix = None, ""
-        for part in names.pop().split("."):
-            prefix = f"{prefix}.{part}".lstrip(".")
-            spec = importlib.machinery.PathFinder.find_spec(part, folders)
-            if spec is None or not is_users_file(spec.origin or ""):
-                break
-            folders = list(spec.submodule_search_locations or ())
-            if prefix in trees or not spec.origin or not spec.origin.endswith(".py"):
-                continue
-            try:
-                tree = ast.parse(Path(spec.origin).read_bytes())
-            except (OSError, SyntaxError):
-                break  # the job's own import will say so
-            trees[prefix] = ast.dump(tree)
-            package = prefix if folders else prefix.rpartition(".")[0]
-            for node in ast.walk(tree):
-                if isinstance(node, ast.Import):
-                    names += [alias.name for alias in node.names]
-                elif isinstance(node, ast.ImportFrom):
-                    wanted = [alias.name for alias in node.names]
-                    names += _imported(package, node.level, node.module or "", wanted)
-    return trees
+                self.add_part(f"{module.__name__}.{name}", value, uses and uses.through(name))
+        if uses:
+            self._add_if_outdated(module)
+        else:
+            self._add_file(module)

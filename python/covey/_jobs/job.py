@@ -101,6 +101,8 @@ class Job:
         packed = _packed(metrics)
         if step is not None and not (hasattr(step, "__index__") and abs(step) < 2**63):
             raise TypeError(f"step must be a whole number, not {step!r}")
+        if step is not None and metrics.get("step", step) != step:
+            raise ValueError(f"step is {step}, but a metric named step is {metrics['step']}")
         if state is not None and not (
             isinstance(state, Mapping)
             and all(hasattr(x, "load_state_dict") for x in state.values())

@@ -4,17 +4,18 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 from covey._interrupt import Interrupts
 from covey._jobs import labels, native, wire
+from covey._jobs.cargo import Arena
 from covey._jobs.context import Context
 from covey._jobs.fingerprint import Fingerprints
 from covey._jobs.results import Failure, JobsFailed, Results, describe_failures, read_report
 from covey._jobs.run import GRACE_MILLISECONDS, Ending, Run, pack_options
 from covey._jobs.server import current_server
-from covey._jobs.shipping import Parcel, Shipper
+from covey._jobs.shipping import ship
 from covey._progress import new_bar, shows_bar
 
 T = TypeVar("T")
@@ -68,8 +69,7 @@ def map(
         timeout=timeout,
         seed=seed,
     )
-    configs = list(itertools.islice(items, native.JOB_LIMIT + 1))
-    native.check_job_count(len(configs))
+    configs = _listed(items)
     if not configs:
         return Results()
     current_server()  # to import PyTorch while the function is pickled
@@ -96,6 +96,18 @@ def _check(fn: Any, errors: Any, policy: Any, backend: Any, folder: Any) -> None
         raise ValueError(f"dir must name a folder, not {folder!r}")
 
 
+def _listed(items: Iterable[Any]) -> list[Any]:
+    listed, as_drawn = [], []
+    for item in itertools.islice(items, native.JOB_LIMIT + 1):
+        listed.append(item)
+        if isinstance(items, Iterator):
+            as_drawn.append(item.copy() if type(item) in (dict, list) else item)
+    native.check_job_count(len(listed))
+    # A generator may change one dict and yield it again.
+    is_reused = any(first is second for first, second in itertools.pairwise(listed))
+    return as_drawn if as_drawn and is_reused else listed
+
+
 class _Call:
     def __init__(self, fn: Callable[[Any], Any], configs: list[Any], folder: str | None) -> None:
         self.folder = folder
@@ -106,14 +118,13 @@ class _Call:
         self._ended = 0
         self._running: set[int] = set()
         self._name = labels.name_of(fn)
-        self._shipper = Shipper(is_frozen=True)
+        self._arena = Arena(is_frozen=True)
         self._held: list[Any] = []
-        self._common: tuple[Parcel, ...] = (
-            self._shipper.ship(Context.capture(), "the context", self._held, is_common=True),
-            self._shipper.ship(fn, self._name, self._held, is_common=True),
-        )
+        self._function = ship(fn, self._name, self._arena, self._held)
         self._fingerprints = Fingerprints()
         self.fingerprint = self._fingerprints.of_function(fn) if folder else ""
+        context = Context.capture(fn, self._fingerprints.late_imports)
+        self._context = ship(context, "the context", self._arena, self._held)
 
     def name(self, index: int) -> str:
         return f"job {index} ({labels.describe(self.results.configs[index])[0]})"
@@ -122,9 +133,10 @@ class _Call:
         """Nothing is recorded or started unless every item can be sent."""
         batch = []
         for index, item in enumerate(self.results.configs):
-            parcel = self._shipper.ship(item, f"items[{index}]", self._held)
+            sent = ship(item, f"items[{index}]", self._arena, self._held, after=self._function)
+            parcels = self._context.parcel, self._function.parcel, sent.parcel
             key = self._fingerprints.of_item(item) if self.folder else b"%d" % index
-            batch.append(run.job_message(key, item, self._name, (*self._common, parcel)))
+            batch.append(run.job_message(key, item, self._name, parcels))
             if len(batch) == _BATCH:
                 run.send_packed(b"".join(batch))
                 batch.clear()

@@ -11,7 +11,7 @@ lib = load(
     {
         "jobs_error": (c_char_p,),
         "segment_create": (c_int, POINTER(c_int)),
-        "segment_append": (c_int, POINTER(c_int64), c_int, c_void_p, c_int64),
+        "segment_append": (c_int, POINTER(c_int64), c_int, c_void_p, c_int64, c_bool),
         "segment_discard": (None, c_int, c_int64, c_int64),
         "segment_map": (c_int, POINTER(c_void_p), c_int, c_int64, c_int64),
         "segment_attach": (c_int, POINTER(c_void_p), c_int, c_int, c_uint64, c_int64, c_int64),

@@ -10,21 +10,43 @@ from typing import Any
 import cloudpickle
 import torch
 
+from covey._jobs import identity, segments
 from covey._jobs.culprit import explain
-from covey._jobs.shipping import is_named_in_main, is_sliver
+from covey._jobs.shipping import is_sliver
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    is_durable = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._dtypes: dict[int, torch.dtype] = {}
+
     def reducer_override(self, value: Any) -> Any:
-        if is_named_in_main(value):
-            return NotImplemented  # by name, so that the caller gets its own class
-        if is_sliver(value):
+        if identity.is_named_in_main(value):
+            return NotImplemented  # by name, so that a later run finds its own class too
+        if isinstance(value, type) and (token := identity.received_classes.get(value)):
+            return callers_class, (token, cloudpickle.dumps(value) if self.is_durable else b"")
+        if is_sliver(value) or self._has_second_dtype(value):
             copy = value.detach().clone().requires_grad_(value.requires_grad)
             return copy.__reduce_ex__(self.proto)
-        return super().reducer_override(value)
+        return identity.reduce_common(value) or super().reducer_override(value)
+
+    def _has_second_dtype(self, value: Any) -> bool:
+        """torch.save refuses a storage that is viewed as two."""
+        if not segments.is_dense_tensor(value):
+            return False
+        first = self._dtypes.setdefault(value.untyped_storage().data_ptr(), value.dtype)
+        return bool(first != value.dtype)
 
 
-_PICKLE = types.SimpleNamespace(__name__="pickle", Pickler=_Pickler)
+class _DurablePickler(_Pickler):
+    is_durable = True
+
+
+def callers_class(token: str, copy: bytes) -> Any:
+    """Stored results name this function, so it must stay where it is."""
+    return identity.sent_classes[token] if token in identity.sent_classes else pickle.loads(copy)
 
 
 class CannotSave(Exception):
@@ -50,14 +72,16 @@ class _Sink:
         """The file's owner does it."""
 
 
-def _write(value: Any, file: Any) -> None:
-    torch.save(value, file, pickle_module=_PICKLE, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+def _write(value: Any, file: Any, is_durable: bool = False) -> None:
+    pickler = _DurablePickler if is_durable else _Pickler
+    module = types.SimpleNamespace(__name__="pickle", Pickler=pickler)
+    torch.save(value, file, pickle_module=module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
 
 
-def _write_result(value: Any, file: Any) -> None:
+def _write_result(value: Any, file: Any, is_durable: bool) -> None:
     sink = _Sink(file)
     try:
-        _write(value, sink)
+        _write(value, sink, is_durable)
     except Exception as error:
         cause = explain(value, "the result", lambda part: _write(part, io.BytesIO()))
         raise TypeError(f"cannot return from the job: {cause}") from error
@@ -72,7 +96,7 @@ def save(value: Any, path: str, is_durable: bool) -> int:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
         with open(path, "wb") as file:
-            _write_result(value, file)
+            _write_result(value, file, is_durable)
             file.flush()
             if is_durable:
                 os.fsync(file.fileno())
@@ -92,6 +116,7 @@ def dump_exception(error: BaseException) -> bytes:
     file = io.BytesIO()
     try:
         _write(error, file)
+        identity.sent_classes.update({token: c for c, token in identity.received_classes.items()})
         copy = load_exception(file.getvalue())
         return file.getvalue() if type(copy) is type(error) and str(copy) == str(error) else b""
     except Exception:

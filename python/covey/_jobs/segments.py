@@ -1,9 +1,12 @@
 """Shared memory: an owner writes blocks, and jobs map them copy-on-write."""
 
+import bisect
 import ctypes
+import mmap
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,10 +34,10 @@ class Segment:
         self._lock = threading.Lock()
         weakref.finalize(self, os.close, self.fd).atexit = False
 
-    def append(self, data: int | bytes, size: int) -> Place:
+    def append(self, data: int | bytes, size: int, starts_page: bool = True) -> Place:
         offset = ctypes.c_int64()
         with self._lock:
-            check(lib.covey_segment_append(offset, self.fd, data, size))
+            check(lib.covey_segment_append(offset, self.fd, data, size, starts_page))
         return Place(os.getpid(), self.fd, self.inode, offset.value, size)
 
 
@@ -64,8 +67,6 @@ def _buffer(address: ctypes.c_void_p, size: int) -> Any:
 
 # What `share` has mapped, by address.
 _shared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# One mapping of each block in a job, so that views stay views.
-_attached: weakref.WeakValueDictionary[Place, Any] = weakref.WeakValueDictionary()
 
 
 def map_shared(segment: Segment, place: Place) -> Any:
@@ -90,13 +91,34 @@ def find_shared(address: int, size: int) -> tuple[Any, int] | None:
     return None
 
 
-def attach(place: Place) -> Any:
-    buffer = _attached.get(place)
-    if buffer is None:
-        address = ctypes.c_void_p()
-        check(lib.covey_segment_attach(address, *place))
-        buffer = _attached[place] = _buffer(address, place.size)
-    return buffer
+def span_of(places: list[Place]) -> Place:
+    """From the page of the first to the end of the last. They must be of one segment."""
+    start = min(place.offset for place in places) // mmap.PAGESIZE * mmap.PAGESIZE
+    return places[0]._replace(offset=start, size=max(p.offset + p.size for p in places) - start)
+
+
+def attach(span: Place) -> Any:
+    """A buffer whose writes stay in this process."""
+    address = ctypes.c_void_p()
+    check(lib.covey_segment_attach(address, *span))
+    return _buffer(address, span.size)
+
+
+def merged(extents: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """In order, with those that overlap joined, so that views of one memory stay so."""
+    joined: list[tuple[int, int]] = []
+    for low, high in sorted(extents):
+        if joined and low < joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], high)
+        else:
+            joined.append((low, high))
+    return joined
+
+
+def position_in(ranges: list[tuple[int, int]], low: int, high: int) -> int | None:
+    """Of the one among `merged` ranges that holds these bytes."""
+    index = bisect.bisect_left(ranges, (low + 1, 0)) - 1
+    return index if index >= 0 and high <= ranges[index][1] else None
 
 
 def storage_in(buffer: Any, offset: int, size: int) -> torch.UntypedStorage:

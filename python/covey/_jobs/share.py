@@ -1,6 +1,5 @@
 """Moves the arrays and tensors within an object to shared memory."""
 
-import bisect
 import collections
 import ctypes
 import functools
@@ -16,10 +15,6 @@ from covey._jobs import segments
 T = TypeVar("T")
 
 _ATOMS = (str, bytes, int, float, bool, complex, type(None))
-# Smaller ones cost less to copy for each job than to give a page of their own.
-_SMALLEST = 4096
-# The addresses keep their low bits, and so their alignment.
-_ALIGNMENT = 64
 
 _Slot = tuple[Any, Callable[[Any], None] | None]
 
@@ -60,30 +55,21 @@ def _movable_extent(value: Any) -> tuple[int, int] | None:
         low, high = segments.tensor_extent(value)
     else:
         return None
-    return None if high - low < _SMALLEST or segments.find_shared(low, high - low) else (low, high)
+    return None if segments.find_shared(low, high - low) else (low, high)
 
 
 class _Copy:
-    """The extents in one segment. Those that overlap are copied once, so views stay views."""
+    """The extents, packed in one segment."""
 
     def __init__(self, extents: list[tuple[int, int]]) -> None:
-        merged: list[list[int]] = []
-        for low, high in sorted(extents):
-            low -= low % _ALIGNMENT
-            if merged and low <= merged[-1][1]:
-                merged[-1][1] = max(merged[-1][1], high)
-            else:
-                merged.append([low, high])
+        self._ranges = segments.merged(extents)
         segment = segments.Segment()
-        places = [segment.append(low, high - low) for low, high in merged]
-        self._starts = [low for low, _ in merged]
-        self._offsets = [place.offset for place in places]
-        whole = places[0]._replace(size=places[-1].offset + places[-1].size)
-        self._buffer = segments.map_shared(segment, whole)
+        self._places = [segment.append(low, high - low, False) for low, high in self._ranges]
+        self._buffer = segments.map_shared(segment, segments.span_of(self._places))
 
     def _offset_of(self, address: int) -> int:
-        index = bisect.bisect_right(self._starts, address) - 1
-        return self._offsets[index] + address - self._starts[index]
+        index = segments.position_in(self._ranges, address, address) or 0
+        return self._places[index].offset + address - self._ranges[index][0]
 
     def array(self, old: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         offset = self._offset_of(old.ctypes.data)

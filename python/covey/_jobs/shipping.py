@@ -1,14 +1,14 @@
-"""Pickles functions and items for jobs. Large arrays and tensors go by shared memory."""
+"""Pickles a function and its items for jobs.
 
-import ctypes
+An item's pickle refers to what the function's already holds, so that they share in the job whatever
+they shared in the caller.
+"""
+
 import io
-import linecache
-import marshal
 import os
 import pickle
 import sys
 import types
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +16,12 @@ import cloudpickle
 import numpy as np
 import torch
 
-from covey._jobs import segments
+from covey._jobs import identity, segments
+from covey._jobs.cargo import SHARED_FROM, SLIVER, Arena, Cargo, Unloaded
 from covey._jobs.culprit import explain
-from covey._jobs.segments import Block, Place
+from covey._jobs.segments import Place
 
-_SHARED_FROM = 64 << 10
 _INLINE_LIMIT = 4 << 10
-# A view of less than this share of a large storage travels without the rest.
-_SLIVER = 1 / 16
 
 Parcel = bytes | Place
 
@@ -36,93 +34,84 @@ class Call:
     kwargs: dict[str, Any]
 
 
-class Shipper:
-    """Copies the same data only once. Unless it `is_frozen`, data may change between parcels."""
-
-    def __init__(self, is_frozen: bool) -> None:
-        self._is_frozen = is_frozen
-        self._segment = segments.Segment()
-        self._blocks: weakref.WeakValueDictionary[Any, Block] = weakref.WeakValueDictionary()
-        self._sources: weakref.WeakKeyDictionary[Block, Any] = weakref.WeakKeyDictionary()
-
-    def ship(self, value: Any, name: str, held: list[Any], is_common: bool = False) -> Parcel:
-        """Adds to `held` what must live until the job has ended."""
-        try:
-            data = _Pickler(self, held).dumps(value)
-        except MemoryError:
-            raise
-        except Exception as error:
-            cause = explain(value, name, lambda part: _Pickler(self, held).dumps(part))
-            raise TypeError(f"cannot send {name} to a job: {cause}") from error
-        if len(data) <= _INLINE_LIMIT and not is_common:
-            return data
-        block = self._blocks.get(key := hash(data))
-        if block is None or not block.holds(data, len(data)):
-            block = self._blocks[key] = Block(self._segment, data, len(data))
-        held.append(block)
-        return block.place
-
-    def block_for(self, source: Any, address: int, size: int) -> Block:
-        block = self._blocks.get(key := (address, size))
-        if block is None or not (
-            (self._is_frozen and self._sources[block]() is source) or block.holds(address, size)
-        ):
-            block = self._blocks[key] = Block(self._segment, address, size)
-        self._sources[block] = weakref.ref(source)
-        return block
+@dataclass
+class Shipment:
+    parcel: Parcel
+    cargo: Cargo
+    # By id: the object's number in the pickle, and the object, so that the id stays its own.
+    memo: dict[int, tuple[int, Any]]
 
 
-class _MainGlobals:
-    """The script's functions share their globals in the job too, as its __main__."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _main_globals, ()
+class _StillImporting(RuntimeError):
+    pass
 
 
-def _main_globals() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
-
-
-def is_named_in_main(value: Any) -> bool:
-    return (
-        isinstance(value, (type, types.FunctionType))
-        and value.__module__ == "__main__"
-        and _main_globals().get(value.__qualname__) is value
-    )
+def ship(
+    value: Any, name: str, arena: Arena, held: list[Any], after: Shipment | None = None
+) -> Shipment:
+    """Adds to `held` what must live until the job has ended. An item goes `after` its function."""
+    pickler = _Pickler(Cargo(arena, held, after.cargo if after else None), after)
+    try:
+        body = pickler.dumps(value)
+    except (MemoryError, _StillImporting):
+        raise
+    except Exception as error:
+        cause = explain(
+            value, name, lambda part: _Pickler(Cargo(arena, [], None), None).dumps(part)
+        )
+        raise TypeError(f"cannot send {name} to a job: {cause}") from error
+    held += pickler.classes
+    data = pickle.dumps(pickler.cargo.lay_out()) + body
+    if after and len(data) <= _INLINE_LIMIT:
+        return Shipment(data, pickler.cargo, {})
+    held.append(block := arena.block_of_bytes(data))
+    return Shipment(block.place, pickler.cargo, {} if after else pickler.memo.copy())
 
 
 def is_sliver(value: Any) -> bool:
     if type(value) is not torch.Tensor or vars(value) or not segments.is_dense_tensor(value):
         return False
     whole = value.untyped_storage().nbytes()
-    return whole >= _SHARED_FROM and value.nbytes < whole * _SLIVER
+    return whole >= SHARED_FROM and value.nbytes < whole * SLIVER
 
 
-def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
-    """cloudpickle would drop the file's name, and with it the source in tracebacks."""
-    is_on_disk = os.path.exists(code.co_filename)
-    return _code, (marshal.dumps(code), [] if is_on_disk else linecache.getlines(code.co_filename))
+class _MainGlobals:
+    """The script's functions share their globals in the job too, as its __main__."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return identity.main_globals, ()
 
 
-def _code(data: bytes, lines: list[str]) -> Any:
-    code = marshal.loads(data)
-    if lines:  # of a notebook's cell
-        linecache.cache[code.co_filename] = sum(map(len, lines)), None, lines, code.co_filename
-    return code
+def _refuse_half_imported(value: Any) -> None:
+    name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+    module = sys.modules.get(name)
+    if getattr(getattr(module, "__spec__", None), "_initializing", False):
+        raise _StillImporting(
+            f"the module {name} starts jobs while it is being imported, and each job would import "
+            "it and do so again; start them from a function, or under `if __name__ == '__main__'`"
+        )
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, shipper: Shipper, held: list[Any]) -> None:
+    def __init__(self, cargo: Cargo, after: Shipment | None) -> None:
         self._file = io.BytesIO()
+        self.cargo = cargo
+        self._earlier = after.memo if after else {}
+        self._named: dict[str, Any] = {}
+        self.classes: list[tuple[type, str]] = []
         super().__init__(self._file)
-        self._shipper, self._held = shipper, held
-        self._definitions: dict[str, Any] = {}
-        self.globals_ref[id(_main_globals())] = _MainGlobals()
+        self.globals_ref[id(identity.main_globals())] = _MainGlobals()
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
-        self.dump(dict(self._definitions))
+        self.dump((dict(self._named), list(self.classes)))
         return self._file.getvalue()
+
+    def persistent_id(self, value: Any) -> int | None:
+        if value is self.cargo:
+            return -1
+        known = self._earlier.get(id(value))
+        return known[0] if known else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.TypedStorage):
@@ -134,51 +123,42 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if segments.is_plain_array(value):
             return self._reduce_array(value)
         if isinstance(value, types.CodeType):
-            return reduce_code(value)
-        if is_named_in_main(value):
-            self._definitions[value.__qualname__] = value
-        return super().reducer_override(value)
+            return identity.reduce_code(value)
+        reduced = identity.reduce_common(value) or super().reducer_override(value)
+        if isinstance(value, (type, types.FunctionType, types.ModuleType)):
+            self._note_definition(value, is_by_value=reduced is not NotImplemented)
+        return reduced
 
-    def _locate(self, source: Any, low: int, high: int) -> tuple[Place, int]:
-        if found := segments.find_shared(low, high - low):
-            self._held.append(found[0])
-            return found[0].place, found[1]
-        block = self._shipper.block_for(source, low, high - low)
-        self._held.append(block)
-        return block.place, 0
+    def _note_definition(self, value: Any, is_by_value: bool) -> None:
+        if not is_by_value:
+            _refuse_half_imported(value)
+        elif identity.is_named_in_main(value) and "." not in value.__qualname__:
+            self._named[value.__qualname__] = value
+        if is_by_value and isinstance(value, type):
+            self.classes.append((value, identity.token_for(value)))
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
-        was_on_gpu = storage.device.type == "cuda"
-        storage = storage.cpu()
-        low, size = storage.data_ptr(), storage.nbytes()
-        if size >= _SHARED_FROM or (size and segments.find_shared(low, size)):
-            return _storage, (*self._locate(storage, low, low + size), size, was_on_gpu)
-        return _storage, (ctypes.string_at(low, size) if size else b"", 0, size, was_on_gpu)
+        on_cpu, size = storage.cpu(), storage.nbytes()
+        extent = on_cpu.data_ptr(), on_cpu.data_ptr() + size
+        piece = self.cargo.add(on_cpu, storage, extent, extent) if size else 0
+        return _storage, (self.cargo, piece, size, storage.device.type == "cuda")
 
     def _reduce_sliver(self, tensor: torch.Tensor) -> Any:
-        low, high = segments.tensor_extent(tensor)
-        if tensor.nbytes < _SHARED_FROM and not segments.find_shared(low, high - low):
-            return tensor.clone().__reduce_ex__(self.proto)
-        place, offset = self._locate(tensor.untyped_storage(), low, high)
-        return _tensor, (place, offset, high - low, tensor.dtype, tensor.shape, tensor.stride())
+        storage, (low, high) = tensor.untyped_storage(), segments.tensor_extent(tensor)
+        whole = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        piece = self.cargo.add(tensor, storage, (low, high), whole)
+        return _tensor, (self.cargo, piece, high - low, tensor.dtype, tensor.shape, tensor.stride())
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         root: Any = segments.root_of(array)
-        low, high = segments.array_extent(array)
         layout = array.shape, array.dtype, array.strides, array.flags.writeable
         if segments.is_mapped_file(array):
             mode = "r" if root.mode == "r" else "r+"
             source = os.fspath(root.filename), mode, root.offset, root.nbytes
             return _mapped_array, (source, array.ctypes.data - root.ctypes.data, layout)
-        if not segments.find_shared(low, high - low):
-            if array.nbytes < _SHARED_FROM:
-                return NotImplemented
-            if root.flags.forc and array.nbytes >= root.nbytes * _SLIVER:
-                low, high = segments.array_extent(root)
-            elif array.nbytes < (high - low) * _SLIVER:
-                return self._reduce_array(array.copy())
-        place, offset = self._locate(root, low, high)
-        return _array, (place, offset + array.ctypes.data - low, layout)
+        part = segments.array_extent(array)
+        piece = self.cargo.add(array, root, part, segments.array_extent(root))
+        return _array, (self.cargo, piece, array.ctypes.data - part[0], layout)
 
 
 def _typed(storage: Any, dtype: torch.dtype) -> Any:
@@ -187,20 +167,15 @@ def _typed(storage: Any, dtype: torch.dtype) -> Any:
     return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
-def _storage(source: Parcel, offset: int, size: int, was_on_gpu: bool) -> Any:
-    storage: Any = torch.UntypedStorage(0 if isinstance(source, Place) else size, device="cpu")
-    if isinstance(source, Place):
-        storage = segments.storage_in(segments.attach(source), offset, size)
-    elif size:
-        ctypes.memmove(storage.data_ptr(), source, size)
+def _storage(cargo: Unloaded, piece: int, size: int, was_on_gpu: bool) -> Any:
+    storage: Any = cargo.storage(piece, size) if size else torch.UntypedStorage(0, device="cpu")
     if was_on_gpu and int(os.environ["COVEY_JOB_GPUS"]):
         storage = storage.cuda()
     return _typed(storage, torch.uint8)
 
 
-def _tensor(place: Place, offset: int, size: int, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
-    storage = segments.storage_in(segments.attach(place), offset, size)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, *layout)
+def _tensor(cargo: Unloaded, piece: int, size: int, dtype: torch.dtype, *layout: Any) -> Any:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(cargo.storage(piece, size), 0, *layout)
 
 
 def _view(kind: Any, buffer: Any, offset: int, layout: tuple[Any, ...]) -> Any:
@@ -210,8 +185,9 @@ def _view(kind: Any, buffer: Any, offset: int, layout: tuple[Any, ...]) -> Any:
     return array
 
 
-def _array(place: Place, offset: int, layout: tuple[Any, ...]) -> Any:
-    return _view(np.ndarray, segments.attach(place), offset, layout)
+def _array(cargo: Unloaded, piece: int, first: int, layout: tuple[Any, ...]) -> Any:
+    buffer, offset = cargo.buffer(piece)
+    return _view(np.ndarray, buffer, offset + first, layout)
 
 
 def _mapped_array(source: tuple[Any, ...], offset: int, layout: tuple[Any, ...]) -> Any:
@@ -222,9 +198,21 @@ def _mapped_array(source: tuple[Any, ...], offset: int, layout: tuple[Any, ...])
     return array
 
 
-def receive(parcel: Parcel) -> Any:
-    data = parcel if isinstance(parcel, bytes) else segments.attach(parcel).raw
-    unpickler = pickle.Unpickler(io.BytesIO(data))
-    value = unpickler.load()
-    _main_globals().update(unpickler.load())
-    return value
+class Receipt(pickle.Unpickler):
+    """Opens a parcel, to give its `value`. An item is opened `after` its function."""
+
+    def __init__(self, parcel: Parcel, after: "Receipt | None" = None) -> None:
+        if isinstance(parcel, Place):
+            span = segments.span_of([parcel])
+            parcel = segments.attach(span)[parcel.offset - span.offset :]
+        file = io.BytesIO(parcel)
+        self._cargo: Unloaded = Unloaded(pickle.load(file), after._cargo if after else None)
+        self._earlier = after.memo.copy() if after else {}
+        super().__init__(file)
+        self.value = self.load()
+        named, classes = self.load()
+        identity.main_globals().update(named)
+        identity.received_classes.update(classes)
+
+    def persistent_load(self, pid: int) -> Any:
+        return self._cargo if pid < 0 else self._earlier[pid]
