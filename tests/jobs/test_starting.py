@@ -342,6 +342,12 @@ def test_a_module_that_starts_jobs_as_it_is_imported_is_refused(monkeypatch, tmp
         importlib.import_module("eager")
 
 
+def test_a_compiled_local_function_is_refused_with_the_way_out():
+    compiled = torch.compile(lambda x: x, backend="eager")
+    with pytest.raises(TypeError, match=r"compiled is compiled; call torch\.compile in the job"):
+        covey.map(lambda x: compiled(x), [0])
+
+
 def test_the_callers_settings_reach_the_job(monkeypatch, caplog, request):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     matmul = torch.backends.cuda.matmul

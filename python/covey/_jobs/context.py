@@ -108,7 +108,6 @@ class Context:
         tempfile.tempdir = None
         os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.arguments
-        sys.path_importer_cache.clear()
         self.sources.install()
         if self.umask is not None:
             os.umask(self.umask)

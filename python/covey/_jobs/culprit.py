@@ -75,4 +75,8 @@ def explain(value: Any, path: str, dump: Callable[[Any], object]) -> str:
 
     while not isinstance(failure(value), RecursionError) and (deeper := descend()):
         path, value = deeper
+        if isinstance(value, types.FunctionType) and hasattr(value, "_torchdynamo_orig_callable"):
+            return (
+                f"{path} is compiled; call torch.compile in the job, or in a module that it imports"
+            )
     return f"{path}, a {type(value).__qualname__}, cannot be pickled ({failure(value)})"

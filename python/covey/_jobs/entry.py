@@ -61,6 +61,8 @@ def prepare_server() -> None:
     """Does once what every job would repeat."""
     torch.manual_seed(0)
     returning.dump_exception(ValueError(torch.zeros(1)))
+    # Its listings of folders would go stale.
+    sys.path_importer_cache.clear()
     # What PyTorch does at exit would take a job five times as long as all the rest.
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):

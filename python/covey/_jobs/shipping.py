@@ -98,7 +98,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.cargo = cargo
         self._earlier = after.memo if after else {}
         self._named: dict[str, Any] = {}
-        self.classes: list[tuple[type, str]] = []
+        self.classes: list[tuple[type, str, str]] = []
         super().__init__(self._file)
         self.globals_ref[id(identity.main_globals())] = _MainGlobals()
 
@@ -135,7 +135,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif identity.is_named_in_main(value) and "." not in value.__qualname__:
             self._named[value.__qualname__] = value
         if is_by_value and isinstance(value, type):
-            self.classes.append((value, identity.token_for(value)))
+            self.classes.append((value, identity.token_for(value), value.__qualname__))
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         on_cpu, size = storage.cpu(), storage.nbytes()
@@ -212,7 +212,10 @@ class Receipt(pickle.Unpickler):
         self.value = self.load()
         named, classes = self.load()
         identity.main_globals().update(named)
-        identity.received_classes.update(classes)
+        for kind, token, name in classes:
+            identity.received_classes[kind] = token
+            if "<locals>" not in name:
+                kind.__qualname__ = name  # which cloudpickle shortens
 
     def persistent_load(self, pid: int) -> Any:
         return self._cargo if pid < 0 else self._earlier[pid]
