@@ -132,6 +132,7 @@ def behind_a_queue(count: int, many: int) -> tuple[float, float]:
         return moment, taken
 
     with tempfile.TemporaryDirectory() as folder:
+        covey.map(work, [{}], gpus=0)  # or a fault would fail every job of the queue in turn
         configs = covey.grid(lr=[0.1], seed=range(many))
         results = covey.map(work, configs, gpus=0, dir=folder, errors="return")
     return count / (results[count][0] - results[0][0]), results[count][1]

@@ -23,7 +23,7 @@ import torch
 
 from covey._jobs import segments, sources
 from covey._jobs.culprit import captured, code_objects, used_globals
-from covey._jobs.identity import ambient_name
+from covey._jobs.identity import ambient_name, is_python_class
 from covey._jobs.sources import is_users_file
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
@@ -46,8 +46,7 @@ def _is_users_module(module: Any) -> bool:
 
 def _is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
-    is_pythons = kind.__flags__ & (1 << 9) and not kind.__flags__ & (1 << 8)  # heap, and mutable
-    return bool(is_pythons) and (
+    return is_python_class(kind) and (
         module is None or kind.__module__ == "__main__" or _is_users_module(module)
     )
 

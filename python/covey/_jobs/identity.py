@@ -64,6 +64,12 @@ def main_globals() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
+def is_python_class(kind: type) -> bool:
+    """As opposed to one that is built in."""
+    immutable, on_heap = 1 << 8, 1 << 9
+    return kind.__flags__ & (immutable | on_heap) == on_heap
+
+
 def is_named_in_main(value: Any) -> bool:
     if not isinstance(value, (type, types.FunctionType)) or value.__module__ != "__main__":
         return False

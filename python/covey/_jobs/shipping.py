@@ -134,7 +134,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _refuse_half_imported(value)
         elif identity.is_named_in_main(value) and "." not in value.__qualname__:
             self._named[value.__qualname__] = value
-        if is_by_value and isinstance(value, type):
+        if is_by_value and isinstance(value, type) and identity.is_python_class(value):
             self.classes.append((value, identity.token_for(value), value.__qualname__))
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
