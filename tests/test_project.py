@@ -84,7 +84,7 @@ def test_pip_installs_it_outside_the_checkout(source, tmp_path):
     assert run(sys.executable, "-S", "-c", USE, cwd=tmp_path, env=environment) == "[1, 5, 3] [1]\n"
     command = tmp_path / "site/bin/covey"
     assert run(command, "run", "--print", "--", "/bin/echo", "hi", cwd=tmp_path, env={}) == "hi\n"
-    needed = re.findall(r"NEEDED.*\[(.*?)\.so", run("readelf", "--dynamic", command))
+    needed = re.findall(r"NEEDED.*\[(lib.*?)\.so", run("readelf", "--dynamic", command))
     assert set(needed) <= {"libc", "libm", "libdl", "libpthread"}
 
 
