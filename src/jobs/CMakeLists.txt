@@ -9,13 +9,6 @@ target_link_libraries(covey_jobs PRIVATE keeper_objects)
 # Its copy of the error message must not be confused with libcovey's.
 target_link_options(covey_jobs PRIVATE "LINKER:-Bsymbolic")
 
-# Static where possible, so that the command runs on a machine without SQLite.
-find_path(SQLITE_HEADERS sqlite3.h)
-find_library(SQLITE NAMES libsqlite3.a sqlite3)
-if(NOT SQLITE_HEADERS OR NOT SQLITE)
-  message(FATAL_ERROR "covey needs SQLite's development files: libsqlite3-dev, or sqlite-devel")
-endif()
-
 file(GLOB supervisor_sources CONFIGURE_DEPENDS devices/*.c run/*.c supervisor/*.c)
 add_library(supervisor_objects OBJECT ${supervisor_sources} placement.c)
 target_include_directories(supervisor_objects SYSTEM PUBLIC ${SQLITE_HEADERS})

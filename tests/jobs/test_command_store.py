@@ -73,13 +73,25 @@ def test_it_resumes_after_kills_at_any_moment(start):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("echo {i} >> ran", "run.db"), ("echo {i} >> ran; head -c 400000 /dev/zero", "log of job")],
+    [
+        ("echo {i} >> ran; printf x%020000d 0", "run.db"),
+        ("echo {i} >> ran; head -c 400000 /dev/zero", "log of job"),
+    ],
 )
 def test_a_full_disk_halts_the_run_and_it_resumes(line, message):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
-    arguments = ["--dir=d", numbers(60), "--max-jobs=2", "--", "sh", "-c", line]
+    arguments = [
+        "--dir=d",
+        numbers(60),
+        "--max-jobs=2",
+        "--metric=long=x0+",
+        "--",
+        "sh",
+        "-c",
+        line,
+    ]
     said = command("run", *arguments, status=1, preexec_fn=small_disk).stderr
     assert "cannot write" in said
     assert message in said
