@@ -16,7 +16,7 @@ class Use(NamedTuple):
     writes: bool
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
+def span_in_memory(tensor: Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
@@ -29,7 +29,7 @@ def _span(tensor: Tensor) -> tuple[int, int]:
 def clashes(uses: Iterable[Use]) -> Iterator[tuple[Use, Use]]:
     """Pairs of a writer and another user of its memory. Each tensor in any clash is in one."""
     spans = [
-        (*_span(use.tensor), use)
+        (*span_in_memory(use.tensor), use)
         for use in uses
         if type(use.tensor) in (Tensor, nn.Parameter)
         and use.tensor.layout == torch.strided

@@ -8,16 +8,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-static size_t escape_length(const char *data, size_t length)
-{
-    size_t end = 2;
-    if (length < end || data[0] != '\033' || data[1] != '[')
-        return 0;
-    while (end < length && data[end] >= ' ' && data[end] < '@')
-        end++;
-    return end + (end < length);
-}
-
 void add_printable(text *to, const char *data, size_t length)
 {
     for (size_t i = 0, size; i < length; i += size) {

@@ -133,11 +133,6 @@ def array_extent(array: np.ndarray[Any, Any]) -> tuple[int, int]:
     return low, first + sum(reach for reach in reaches if reach > 0) + array.itemsize
 
 
-def tensor_extent(tensor: torch.Tensor) -> tuple[int, int]:
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size()
-
-
 def root_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     while isinstance(array.base, np.ndarray):
         array = array.base

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from covey._jobs import segments
+from covey._sharing import span_in_memory
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ def _movable_extent(value: Any) -> tuple[int, int] | None:
     if segments.is_plain_array(value) and not segments.is_mapped_file(value):
         low, high = segments.array_extent(value)
     elif segments.is_dense_tensor(value) and value.is_cpu and value.is_leaf:
-        low, high = segments.tensor_extent(value)
+        low, high = span_in_memory(value)
     else:
         return None
     return None if segments.find_shared(low, high - low) else (low, high)

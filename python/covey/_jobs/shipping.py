@@ -20,6 +20,7 @@ from covey._jobs import identity, segments
 from covey._jobs.cargo import SHARED_FROM, SLIVER, Arena, Cargo, Unloaded
 from covey._jobs.culprit import explain
 from covey._jobs.segments import Place
+from covey._sharing import span_in_memory
 
 _INLINE_LIMIT = 4 << 10
 
@@ -144,7 +145,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _storage, (self.cargo, piece, size, storage.device.type == "cuda")
 
     def _reduce_sliver(self, tensor: torch.Tensor) -> Any:
-        storage, (low, high) = tensor.untyped_storage(), segments.tensor_extent(tensor)
+        storage, (low, high) = tensor.untyped_storage(), span_in_memory(tensor)
         whole = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
         piece = self.cargo.add(tensor, storage, (low, high), whole)
         return _tensor, (self.cargo, piece, high - low, tensor.dtype, tensor.shape, tensor.stride())

@@ -118,3 +118,13 @@ bool write_all(int fd, const char *data, size_t length)
     }
     return true;
 }
+
+size_t escape_length(const char *data, size_t length)
+{
+    size_t end = 2;
+    if (length < end || data[0] != '\033' || data[1] != '[')
+        return 0;
+    while (end < length && data[end] >= ' ' && data[end] < '@')
+        end++;
+    return end + (end < length);
+}

@@ -24,6 +24,9 @@ bool text_read(text *t, int fd, size_t limit);
 bool text_read_file(text *t, const char *path, size_t limit);
 bool write_all(int fd, const char *data, size_t length);
 
+/* The length of the terminal's control sequence at `data`, such as a colour; or 0. */
+size_t escape_length(const char *data, size_t length);
+
 static inline bool equal(const char *a, const char *b)
 {
     return strcmp(a, b) == 0;

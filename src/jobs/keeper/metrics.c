@@ -69,13 +69,11 @@ covey_status metrics_add(metrics *list, const char *rule)
 /* Colour codes would stand between a label and its number. */
 static void add_without_colours(text *plain, const char *line, size_t length)
 {
-    for (size_t i = 0; i < length; i++) {
-        if (line[i] != '\033' || i + 1 == length || line[i + 1] != '[') {
-            text_add_char(plain, line[i]);
-            continue;
-        }
-        for (i += 2; i < length && line[i] >= ' ' && line[i] < '@';)
-            i++;
+    for (size_t i = 0; i < length;) {
+        size_t skipped = escape_length(line + i, length - i);
+        if (!skipped)
+            text_add_char(plain, line[i++]);
+        i += skipped;
     }
 }
 

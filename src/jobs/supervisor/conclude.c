@@ -36,12 +36,12 @@ static const char *const CARD_FAULTS[] = {"uncorrectable ECC error",
                                           "fallen off the bus",
                                           NULL};
 
-static const char *mention(field evidence, const char *const *phrases)
+static bool mentions(field evidence, const char *const *phrases)
 {
     for (; *phrases; phrases++)
         if (memmem(evidence.data, evidence.length, *phrases, strlen(*phrases)))
-            return *phrases;
-    return NULL;
+            return true;
+    return false;
 }
 
 /* What a job caught and logged earlier is not why it ended, unless its last error passes that on.
@@ -57,7 +57,7 @@ static field last_error_in(field log)
          at++)
         last = at;
     const char *link = last - min64(last - log.data, LINK_LENGTH);
-    return mention((field){link, (size_t)(end - link)}, passed_on)
+    return mentions((field){link, (size_t)(end - link)}, passed_on)
                ? log
                : (field){last, (size_t)(end - last)};
 }
@@ -167,7 +167,7 @@ static bool was_killed_for_memory(const attempt *a, const remains *r, field evid
     bool was_killed = WIFSIGNALED(r->status)
                           ? WTERMSIG(r->status) == SIGKILL
                           : WEXITSTATUS(r->status) == SHELL_SIGNAL_BASE + SIGKILL;
-    return (was_killed || mention(evidence, KILLED_CHILDREN)) && !r->was_stopped &&
+    return (was_killed || mentions(evidence, KILLED_CHILDREN)) && !r->was_stopped &&
            kernel_memory_kills() > a->memory_kills;
 }
 
@@ -184,11 +184,11 @@ static bool deserves_another(supervisor *s, attempt *a, const remains *r, text *
     bool is_excused = false;
     if (a->stopped == TIMED_OUT)
         is_excused = false;
-    else if (a->cards && mention(evidence, CARD_FAULTS))
+    else if (a->cards && mentions(evidence, CARD_FAULTS))
         is_excused = try_other_cards(s, a);
-    else if (a->cards && mention(evidence, GPU_SHORTAGES))
+    else if (a->cards && mentions(evidence, GPU_SHORTAGES))
         is_excused = give_more_gpu_memory(s, a, message);
-    else if (was_killed_for_memory(a, r, evidence) || mention(evidence, HOST_SHORTAGES))
+    else if (was_killed_for_memory(a, r, evidence) || mentions(evidence, HOST_SHORTAGES))
         is_excused = give_more_host_memory(s, a, r, message);
     return is_excused || job_of(s, a)->failures++ < s->options.retries;
 }

@@ -141,7 +141,7 @@ static void answer_open(supervisor *s, field message)
     s->is_open = !status;
     s->is_stopping |= !s->is_open;
     if (s->is_open)
-        SEND(&s->owner, STRING("opened"), NUMBER(s->usual.gpus));
+        SEND(&s->owner, STRING("opened"));
     else
         SEND(&s->owner, STRING("refused"), NUMBER(status), STRING(covey_last_error()));
 }

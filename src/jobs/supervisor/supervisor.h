@@ -7,7 +7,7 @@
  *                  go                               (records the jobs so far, and starts)
  *                  confirm INDEX | cancel INDEX | stop GRACE_MS
  *                  keep                             (the temporary folder)
- * To the owner:    opened GPUS | refused STATUS MESSAGE
+ * To the owner:    opened | refused STATUS MESSAGE
  *                  note TEXT | waiting REASON IS_FOR_OTHERS
  *                  skipped INDEX ID REPORTS
  *                  placed INDEX                     (if it asks first)
@@ -18,8 +18,9 @@
  *                  closed STATUS MESSAGE            (why the run halted, if it did)
  * To the control socket, which answers "ok" or "refused MESSAGE":
  *                  report TOKEN STEP METRICS
- *                  outcome TOKEN returned|raised|unsaved RESULT_BYTES GPU_PEAK MESSAGE TRACE
- * DETAILS cancel ID...
+ *                  outcome TOKEN KIND RESULT_BYTES GPU_PEAK MESSAGE TRACE DETAILS
+ *                                                   (KIND is returned, raised or unsaved)
+ *                  cancel ID...
  *
  * A command's payload packs its arguments. In them a zero byte and the first letter of seed, dir or
  * port stands for that value. */
