@@ -55,6 +55,9 @@ def test_it_resumes_after_kills_at_any_moment(start):
     done = {}
     for kill in range(20):
         owner = start("run", "--quiet", *arguments)
+        if kill % 3 == 2:  # on a slow machine the other kills all come before the first job
+            enough = min(400, len(done) + 1)
+            wait_until(lambda enough=enough: states(ps("d")).count("done") >= enough)
         time.sleep(moments.random() * 0.05)
         for pid in children(owner.pid) if kill % 2 else ():
             with contextlib.suppress(ProcessLookupError):
