@@ -102,6 +102,11 @@ typedef enum covey_function {
     COVEY_LESS,
     COVEY_LESS_EQUAL,
     COVEY_EQUAL,
+    /* One operand. */
+    COVEY_EXPM1,
+    COVEY_ERF,
+    COVEY_ATAN,
+    COVEY_ROUND, /* halves go to the even neighbour */
 } covey_function;
 
 COVEY_API covey_value covey_unary(covey_graph *graph, covey_function function, covey_value x);
@@ -125,6 +130,9 @@ COVEY_API covey_value covey_reduce(covey_graph *graph, covey_reduction reduction
                                    unsigned axes);
 COVEY_API covey_value covey_softmax(covey_graph *graph, covey_value x, int axis);
 COVEY_API covey_value covey_log_softmax(covey_graph *graph, covey_value x, int axis);
+/* (x - mean) / sqrt(variance + eps) over the axes, as in layer norm; eps has rank 0. */
+COVEY_API covey_value covey_standardize(covey_graph *graph, covey_value x, unsigned axes,
+                                        covey_value eps);
 
 COVEY_API covey_value covey_reshape(covey_graph *graph, covey_value x, covey_shape shape);
 COVEY_API covey_value covey_expand(covey_graph *graph, covey_value x, covey_shape shape);
@@ -134,10 +142,15 @@ COVEY_API covey_value covey_permute(covey_graph *graph, covey_value x, const int
 COVEY_API covey_value covey_slice(covey_graph *graph, covey_value x, int axis, int64_t start,
                                   int64_t count, int64_t step);
 COVEY_API covey_value covey_cat(covey_graph *graph, const covey_value *parts, int count, int axis);
+/* The entries of x along `axis` that `indices` name. The two have one rank, and broadcast along the
+ * other axes. An index out of range fails its step before anything changes. */
+COVEY_API covey_value covey_gather(covey_graph *graph, covey_value x, covey_value indices,
+                                   int axis);
 /* x, with no gradient flowing back. */
 COVEY_API covey_value covey_detach(covey_graph *graph, covey_value x);
 
-/* a [M, K] times b [K, N], or a [B, M, K] times b [B, K, N], plus an optional bias [N]. */
+/* a [..., M, K] times b [..., K, N], plus an optional bias [N]. They have the same leading axes, at
+ * most two. */
 COVEY_API covey_value covey_matmul(covey_graph *graph, covey_value a, covey_value b,
                                    covey_value bias);
 /* x [N, in], weight [out, in], optional bias [out]. */
@@ -153,6 +166,11 @@ typedef struct covey_conv {
 /* x [N, C, H, W], weight [O, C / groups, KH, KW], optional bias [O]. */
 COVEY_API covey_value covey_conv2d(covey_graph *graph, covey_value x, covey_value weight,
                                    covey_value bias, covey_conv options);
+/* x [N, C, H, W], weight [C, O / groups, KH, KW], optional bias [O]. The result is height x width,
+ * which covey_conv2d with these options must take back to H x W. */
+COVEY_API covey_value covey_conv_transpose2d(covey_graph *graph, covey_value x, covey_value weight,
+                                             covey_value bias, covey_conv options, int64_t height,
+                                             int64_t width);
 
 typedef struct covey_pool {
     int size[2]; /* of the window; of the output if adaptive */
@@ -176,7 +194,9 @@ typedef struct covey_norm {
 /* x [N, C, ...]. */
 COVEY_API covey_value covey_batch_norm(covey_graph *graph, covey_value x, covey_norm options);
 
-/* 1 with the given probability, else 0; drawn anew for each member, step and call. */
+/* From 0 up to but not including 1; drawn anew for each member, step and call. */
+COVEY_API covey_value covey_random(covey_graph *graph, covey_shape shape);
+/* 1 with the given probability, else 0; drawn likewise. */
 COVEY_API covey_value covey_bernoulli(covey_graph *graph, covey_shape shape,
                                       covey_value probability);
 COVEY_API covey_value covey_dropout(covey_graph *graph, covey_value x, covey_value rate);

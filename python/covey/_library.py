@@ -26,7 +26,7 @@ Status = enum.IntEnum("Status", "OK INVALID NO_MEMORY SYSTEM RUNNING CANCELLED",
 Function = enum.IntEnum(
     "Function",
     "NEG ABS SQRT EXP LOG LOG1P SIN COS RELU GELU GELU_TANH SILU TANH SIGMOID SOFTPLUS TRUNC "
-    "ADD SUB MUL DIV POW MAXIMUM MINIMUM LEAKY_RELU LESS LESS_EQUAL EQUAL",
+    "ADD SUB MUL DIV POW MAXIMUM MINIMUM LEAKY_RELU LESS LESS_EQUAL EQUAL EXPM1 ERF ATAN ROUND",
     start=0,
 )
 Reduction = enum.IntEnum("Reduction", "SUM MEAN PRODUCT MAX MAX_FIRST LOG_SUM_EXP NORM", start=0)
@@ -155,17 +155,21 @@ _BUILDERS: dict[str, tuple[Any, ...]] = {
     "reduce": (c_int, c_int, c_uint),
     "softmax": (c_int, c_int),
     "log_softmax": (c_int, c_int),
+    "standardize": (c_int, c_uint, c_int),
     "reshape": (c_int, Shape),
     "expand": (c_int, Shape),
     "permute": (c_int, POINTER(c_int)),
     "slice": (c_int, c_int, c_int64, c_int64, c_int64),
     "cat": (POINTER(c_int), c_int, c_int),
+    "gather": (c_int, c_int, c_int),
     "detach": (c_int,),
     "matmul": (c_int, c_int, c_int),
     "conv2d": (c_int, c_int, c_int, Conv),
+    "conv_transpose2d": (c_int, c_int, c_int, Conv, c_int64, c_int64),
     "max_pool2d": (c_int, Pool),
     "avg_pool2d": (c_int, Pool),
     "batch_norm": (c_int, Norm),
+    "random": (Shape,),
     "bernoulli": (Shape, c_int),
     "loss": (c_int, c_int, c_int, LossOptions),
 }

@@ -35,6 +35,15 @@ typedef struct dot_products {
     int64_t c_a, c_b;
 } dot_products;
 
+/* `count` products C [rows, columns] = A [rows, depth] times B [depth, columns], interleaved: the
+ * same element of each lies side by side. */
+typedef struct lane_products {
+    int64_t rows, columns, depth, count;
+    const float *a, *b;
+    float *c;
+    int64_t a_row, a_step, b_step, b_column, c_row, c_column;
+} lane_products;
+
 /* A rectangle of pixels, each `length` contiguous floats. */
 typedef struct window {
     int64_t rows, columns, row_stride, column_stride, length;
@@ -60,6 +69,7 @@ typedef struct cpu_kernels {
     int panel_width; /* the columns that `multiply` takes at a time */
 
     void (*multiply)(const product *p);
+    void (*multiply_lanes)(const lane_products *p);
     void (*dot)(const dot_products *d);
     /* An entry left NULL falls back on the op's scalar function. `out` may be an operand. */
     map_kernel map[FUNCTION_COUNT];

@@ -133,6 +133,9 @@ static const struct {
     void (*lower)(lowering *l, group *g);
 } fast_ops[] = {
     {&op_matmul, lower_matmul},
+    {&op_lane_matmul, lower_lane_matmul},
+    {&op_gather, lower_gather},
+    {&op_gather_gradient, lower_gather},
     {&op_conv, lower_conv},
     {&op_conv_input_gradient, lower_conv},
     {&op_conv_weight_gradient, lower_conv_weight_gradient},

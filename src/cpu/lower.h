@@ -53,6 +53,8 @@ epilogue epilogue_of(const lowering *l, const group *g);
 void lower_loop(lowering *l, group *g);
 void lower_copy(lowering *l, const covey_shape *shape, const placement *to, const placement *from);
 void lower_matmul(lowering *l, group *g);
+void lower_lane_matmul(lowering *l, group *g);
+void lower_gather(lowering *l, group *g);
 void lower_conv(lowering *l, group *g);
 void lower_conv_weight_gradient(lowering *l, group *g);
 void lower_pool(lowering *l, group *g);

@@ -13,7 +13,7 @@ enum {
 
 typedef struct matrix {
     placement place;
-    int64_t batch, row, column; /* strides */
+    int64_t outer, inner, row, column; /* strides */
 } matrix;
 
 typedef struct matmul {
@@ -21,7 +21,7 @@ typedef struct matmul {
     matrix a, b, c;
     const node *bias, *gate;
     bool bias_by_row, relu, packs;
-    int64_t rows, columns, depth;
+    int64_t inner_count, rows, columns, depth;
     int64_t block_rows, block_columns, block_depth;
     int64_t row_blocks, column_blocks, blocks;
     int parts;
@@ -29,12 +29,13 @@ typedef struct matmul {
 
 /* Where a block of C begins. */
 typedef struct corner {
-    int64_t batch, row, column;
+    int64_t outer, inner, row, column;
 } corner;
 
-static float *matrix_at(const call *c, const matrix *m, int64_t batch, int64_t row, int64_t column)
+static float *matrix_at(const call *c, const matrix *m, corner at, int64_t row, int64_t column)
 {
-    return address(c, &m->place) + batch * m->batch + row * m->row + column * m->column;
+    return address(c, &m->place) + at.outer * m->outer + at.inner * m->inner + row * m->row +
+           column * m->column;
 }
 
 static void finish_with_epilogue(product *p, const matmul *m, const call *c, corner at)
@@ -58,9 +59,9 @@ static void run_block(const matmul *m, const call *c, corner start)
             segment whole = {.depth = min64(m->block_depth, m->depth - k)};
             product p = {.rows = min64(m->block_rows, m->rows - at.row),
                          .columns = min64(width, end - at.column),
-                         .a = matrix_at(c, &m->a, at.batch, at.row, k),
-                         .b = matrix_at(c, &m->b, at.batch, k, at.column),
-                         .c = matrix_at(c, &m->c, at.batch, at.row, at.column),
+                         .a = matrix_at(c, &m->a, at, at.row, k),
+                         .b = matrix_at(c, &m->b, at, k, at.column),
+                         .c = matrix_at(c, &m->c, at, at.row, at.column),
                          .a_row = m->a.row,
                          .a_step = m->a.column,
                          .b_step = m->b.row,
@@ -89,9 +90,10 @@ static void run_matmul(const void *arguments, const call *c, int first, int end)
     }
     int64_t stop = part_start(m->blocks, m->parts, end);
     for (int64_t block = part_start(m->blocks, m->parts, first); block < stop; block++) {
-        int64_t strip = block / m->column_blocks;
+        int64_t strip = block / m->column_blocks, batch = strip / m->row_blocks;
         run_block(m, c,
-                  (corner){strip / m->row_blocks, strip % m->row_blocks * m->block_rows,
+                  (corner){batch / m->inner_count, batch % m->inner_count,
+                           strip % m->row_blocks * m->block_rows,
                            block % m->column_blocks * m->block_columns});
     }
 }
@@ -99,7 +101,7 @@ static void run_matmul(const void *arguments, const call *c, int first, int end)
 static matrix matrix_of(const node *n, bool transpose)
 {
     const int64_t *strides = n->place.strides + n->shape.rank - 2;
-    return (matrix){n->place, n->shape.rank == 3 ? n->place.strides[0] : 0, strides[transpose],
+    return (matrix){n->place, n->place.strides[0], n->place.strides[1], strides[transpose],
                     strides[!transpose]};
 }
 
@@ -125,6 +127,7 @@ void lower_matmul(lowering *l, group *g)
                 .gate = end.gate,
                 .bias_by_row = swap,
                 .relu = end.relu,
+                .inner_count = n->shape.rank == 4 ? n->shape.dims[1] : 1,
                 .rows = dims[swap],
                 .columns = dims[!swap],
                 .depth = input_of(graph, n, 0)->shape.dims[n->shape.rank - 1]};
@@ -132,7 +135,7 @@ void lower_matmul(lowering *l, group *g)
         (m.columns > 1 && m.b.column != 1) || (m.b.row > NEAR_STEP && m.rows >= ROWS_WORTH_PACKING);
 
     int64_t width = l->kernels->panel_width, panels = ceil_div(m.columns, width);
-    int64_t batches = n->shape.rank == 3 ? n->shape.dims[0] : 1;
+    int64_t batches = shape_size(&n->shape) / (m.rows * m.columns);
     double work = (double)shape_size(&n->shape) * (double)m.depth;
     m.block_depth = even_block(m.depth, MAX_DEPTH, 1);
     m.block_rows = even_block(m.rows, MAX_BLOCK_ROWS, 6);

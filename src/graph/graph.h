@@ -39,6 +39,7 @@ typedef enum op_kind {
 /* How the layout pass arranges an op's operands and result. */
 typedef enum op_layout {
     LAYOUT_FOLLOW, /* any operands; the result follows them */
+    LAYOUT_WISH,   /* any operands; the result is as its reader would like it */
     LAYOUT_MATMUL,
     LAYOUT_POOL,
     LAYOUT_CONV,
@@ -70,8 +71,9 @@ typedef struct slicing {
 
 typedef struct bounds {
     const char *name;
-    float high; /* the lowest allowed is 0 */
-    bool labels, ignores;
+    float high;       /* the lowest allowed is 0 */
+    const char *unit; /* what a whole number picks one of; NULL allows fractions */
+    bool ignores;
     float ignored;
     bool of_model;      /* not of the data. A diverged member's NaN is let through */
     covey_value result; /* the check is made only if this is computed */
@@ -154,10 +156,16 @@ static inline bool is_cancelled(const call *c)
     return atomic_load_explicit(c->cancelled, memory_order_relaxed);
 }
 
+static inline float *element_in(const call *c, const placement *place, const int64_t *index,
+                                int rank)
+{
+    return address(c, place) + index_offset(index, place->strides, rank);
+}
+
 /* For reference kernels. */
 static inline float *element(const call *c, const node *n, const int64_t *index)
 {
-    return address(c, &n->place) + index_offset(index, n->place.strides, n->shape.rank);
+    return element_in(c, &n->place, index, n->shape.rank);
 }
 #define AT(c, n, ...) (*element(c, n, (const int64_t[COVEY_MAX_RANK]){__VA_ARGS__}))
 

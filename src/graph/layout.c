@@ -11,6 +11,8 @@
 
 /* Fixed, not the processor's, so that a plan's layout is the same everywhere. */
 enum { NOMINAL_LANES = 8 };
+/* The multiply-adds of a product that is too small to fill the matrix tile. */
+enum { SMALL_PRODUCT = 1 << 14 };
 
 static const axis_order row_major = {{0, 1, 2, 3, 4, 5, 6, 7}};
 static const axis_order images = {{2, 3, 1, 0}};
@@ -22,6 +24,7 @@ static const struct rule {
     const axis_order *result, *operands[3];
 } rules[] = {
     [LAYOUT_FOLLOW] = {NULL, {NULL}},
+    [LAYOUT_WISH] = {NULL, {NULL}},
     [LAYOUT_MATMUL] = {NULL, {NULL, NULL, &row_major}},
     [LAYOUT_POOL] = {&images, {&images, &images}},
     [LAYOUT_CONV] = {&images, {&images, &weights_by_output, &row_major}},
@@ -76,6 +79,21 @@ static int innermost(const axis_order *order, const covey_shape *shape)
     return -1;
 }
 
+/* The order of a tensor of shape `to` that is most like this one of its reshape `from`. */
+static axis_order carry_order(const axis_order *order, const covey_shape *from,
+                              const covey_shape *to)
+{
+    int from_runs[COVEY_MAX_RANK], to_runs[COVEY_MAX_RANK];
+    shape_match_runs(from_runs, to_runs, from, to);
+    int64_t depths[2 * COVEY_MAX_RANK] = {0}, strides[COVEY_MAX_RANK] = {0};
+    for (int at = 0; at < from->rank; at++)
+        if (from->dims[order->axes[at]] > 1)
+            depths[from_runs[order->axes[at]]] = from->rank - at;
+    for (int axis = 0; axis < to->rank; axis++)
+        strides[axis] = depths[to_runs[axis]];
+    return order_of_strides(strides, to);
+}
+
 static bool is_dense_in(const node *n, const axis_order *order)
 {
     int64_t stride = 1;
@@ -121,13 +139,20 @@ static covey_value past_aliases(const covey_graph *graph, covey_value value)
 static void pass_wish(demand *to, const schedule *s, const node *n, const demand *own, int i)
 {
     const axis_order *rule = operand_rule(s, n, i);
+    const node *x = input_of(s->graph, n, i);
+    bool follows = n->op->kind == KIND_ELEMENTWISE || n->op == &op_cat || n->op == &op_slice ||
+                   n->op->layout == LAYOUT_WISH;
     if (rule) {
         to->wish = *rule;
+    } else if (n->op == &op_matmul && i == 0 && x->shape.rank == 2 &&
+               x->shape.dims[0] >= NOMINAL_LANES && is_weight(s->graph, input_of(s->graph, n, 1))) {
+        to->wish = batch_last(2);
+    } else if (own->has_wish && n->op == &op_reshape) {
+        to->wish = carry_order(&own->wish, &n->shape, &x->shape);
     } else if (own->has_wish && n->op == &op_permute) {
         for (int at = 0; at < n->shape.rank; at++)
             to->wish.axes[at] = n->attr.axes[own->wish.axes[at]];
-    } else if (own->has_wish && (n->op->kind == KIND_ELEMENTWISE || n->op == &op_cat) &&
-               input_of(s->graph, n, i)->shape.rank == n->shape.rank) {
+    } else if (own->has_wish && follows && x->shape.rank == n->shape.rank) {
         to->wish = own->wish;
     } else {
         return;
@@ -220,6 +245,8 @@ static axis_order choose_order(const schedule *s, const node *n, const demand *o
         return *rules[n->op->layout].result;
     if (n->op->layout == LAYOUT_MATMUL)
         return matmul_order(s->graph, n, own);
+    if (n->op->layout == LAYOUT_WISH && own->has_wish)
+        return own->wish;
     const node *leader = leading_operand(s->graph, n);
     if (leader) {
         axis_order order = order_of_strides(leader->place.strides, &leader->shape);
@@ -240,12 +267,49 @@ static void place_view(schedule *s, demand *demands, node *n)
     const node *source = input_of(s->graph, n, 0);
     if (n->op->view(&n->place, n, source))
         return;
-    /* Only a reshape gets here. If it keeps the batch axis, that can stay innermost. */
-    bool keeps_batch = source->shape.dims[0] == n->shape.dims[0] && source->place.strides[0] == 1;
-    axis_order order = keeps_batch ? batch_last(source->shape.rank) : row_major;
+    /* Only a reshape gets here. Its copy moves no more axes than it must. */
+    axis_order order = order_of_strides(source->place.strides, &source->shape);
+    order = carry_order(&order, &source->shape, &n->shape);
+    order = carry_order(&order, &n->shape, &source->shape);
     n->inputs[0] = copy_in(s, demands, source->id, &order);
     if (n->inputs[0])
         n->op->view(&n->place, n, input_of(s->graph, n, 0));
+}
+
+/* The leading axis that vectors should run along, since an operand does; or -1. */
+static int lane_axis(const covey_graph *graph, const node *n)
+{
+    const node *a = input_of(graph, n, 0), *b = input_of(graph, n, 1);
+    int row = n->shape.rank - 2;
+    double size =
+        (double)(n->shape.dims[row] * n->shape.dims[row + 1]) * (double)b->shape.dims[row];
+    for (int axis = 0; axis < row && size <= SMALL_PRODUCT && n->input_count == 2; axis++)
+        if (n->shape.dims[axis] >= NOMINAL_LANES &&
+            (a->place.strides[axis] == 1 || b->place.strides[axis] == 1))
+            return axis;
+    return -1;
+}
+
+static void place_in_lanes(schedule *s, demand *demands, node *n, int axis)
+{
+    axis_order order =
+        n->shape.rank == 3 ? (axis_order){{2, 1, 0}} : (axis_order){{1 - axis, 3, 2, axis}};
+    for (int i = 0; i < 2; i++)
+        if (input_of(s->graph, n, i)->place.strides[axis] != 1)
+            n->inputs[i] = copy_in(s, demands, n->inputs[i], &order);
+    const demand *own = &demands[n->id];
+    bool granted = own->has_wish && innermost(&own->wish, &n->shape) == axis;
+    n->op = &op_lane_matmul;
+    n->attr.axis = axis;
+    place_densely(s, n, granted ? &own->wish : &order);
+}
+
+/* Whether its matrices are interleaved, so that a cache line holds one element of each. */
+static bool is_interleaved(const node *n)
+{
+    axis_order order = order_of_strides(n->place.strides, &n->shape);
+    int axis = innermost(&order, &n->shape);
+    return axis >= 0 && axis < n->shape.rank - 2 && n->place.strides[axis] == 1;
 }
 
 static void place_node(schedule *s, demand *demands, node *n)
@@ -254,8 +318,16 @@ static void place_node(schedule *s, demand *demands, node *n)
         place_view(s, demands, n);
         return;
     }
+    bool multiplies = n->op == &op_matmul && !s->plain;
+    int lanes = multiplies ? lane_axis(s->graph, n) : -1;
+    if (lanes >= 0) {
+        place_in_lanes(s, demands, n, lanes);
+        return;
+    }
     for (int i = 0; i < n->input_count; i++) {
         const axis_order *rule = operand_rule(s, n, i);
+        if (multiplies && is_interleaved(input_of(s->graph, n, i)))
+            rule = &row_major;
         if (rule && !is_dense_in(input_of(s->graph, n, i), rule))
             n->inputs[i] = copy_in(s, demands, n->inputs[i], rule);
     }

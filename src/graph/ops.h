@@ -5,7 +5,7 @@
 
 /* Element-wise functions that continue covey_function but are not public. */
 enum {
-    FUNCTION_COPY = COVEY_EQUAL + 1,
+    FUNCTION_COPY = COVEY_ROUND + 1,
     FUNCTION_WHERE,
     FUNCTION_MUL_ADD,
     FUNCTION_GATE, /* a where b > 0, else 0: ReLU's gradient */
@@ -25,6 +25,8 @@ enum {
 extern const op elementwise_ops[FUNCTION_COUNT];
 extern const op op_matmul, op_conv, op_conv_input_gradient, op_conv_weight_gradient;
 extern const op op_max_pool, op_max_pool_gradient, op_avg_pool, op_avg_pool_gradient;
+extern const op op_lane_matmul; /* a matmul whose vectors run along its leading axis attr.axis */
+extern const op op_gather, op_gather_gradient, op_reshape, op_slice;
 extern const op op_cat, op_scatter, op_permute, op_uniform, op_check;
 
 /* Operands beyond the function's arity are COVEY_NONE. */
@@ -47,6 +49,10 @@ covey_value apply(covey_graph *graph, int function, covey_value a, covey_value b
 
 /* 0, 1, 2, ... along `axis` of `shape`, broadcastable to it. */
 covey_value positions(covey_graph *graph, const covey_shape *shape, int axis);
+/* Whether float32 can count along the axis; if not, the graph has failed. */
+bool is_indexable(covey_graph *graph, const covey_shape *shape, int axis);
+/* Whether n is a member's state, or a view of it. */
+bool is_weight(const covey_graph *graph, const node *n);
 bool is_number(const covey_graph *graph, covey_value value, float number);
 bool has_axis(covey_graph *graph, const char *name, covey_value x, int axis);
 /* Undoes broadcasting, for a gradient. */
@@ -61,6 +67,16 @@ void require_bounds(covey_graph *graph, covey_value x, bounds allowed);
 
 float reduction_identity(int function);
 uint64_t draw_key(const node *n, const call *c);
+
+/* picked[i] is the element of the table at i, plus indices[i] entries; or is added to it. */
+typedef struct indexing {
+    covey_shape shape;
+    placement picked, table, indices;
+    int64_t entry;
+    bool adds;
+} indexing;
+
+indexing indexing_of(const covey_graph *graph, const node *n);
 
 /* The input pixels that one output pixel pools, along one axis. */
 typedef struct span {

@@ -77,6 +77,18 @@ covey_shape shape_along(int rank, int axis, int64_t size)
     return shape;
 }
 
+void shape_match_runs(int *a_runs, int *b_runs, const covey_shape *a, const covey_shape *b)
+{
+    int64_t a_size = 1, b_size = 1;
+    for (int i = 0, j = 0, run = -1; i < a->rank || j < b->rank;) {
+        bool takes_a = j == b->rank || (i < a->rank && a_size <= b_size);
+        int64_t size = takes_a ? a->dims[i] : b->dims[j];
+        run += run < 0 || (a_size == b_size && size > 1 && a_size > 1);
+        *(takes_a ? &a_runs[i++] : &b_runs[j++]) = run;
+        *(takes_a ? &a_size : &b_size) *= size;
+    }
+}
+
 shape_text shape_format(const covey_shape *shape)
 {
     shape_text out = {"["};

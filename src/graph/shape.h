@@ -17,6 +17,10 @@ void shape_row_major(int64_t *strides, const covey_shape *shape);
 /* Ones of the given rank, with `size` at `axis`. */
 covey_shape shape_along(int rank, int axis, int64_t size);
 
+/* For two shapes of one size, numbers the shortest runs of axes that hold the same elements in
+ * both: each axis gets the number of its run. */
+void shape_match_runs(int *a_runs, int *b_runs, const covey_shape *a, const covey_shape *b);
+
 shape_text shape_format(const covey_shape *shape);
 #define SHOW(shape) (shape_format(shape).text)
 

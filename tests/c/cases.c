@@ -52,6 +52,8 @@ static covey_shape narrowed(covey_shape shape)
 static void unary(model *m)
 {
     covey_function function = (covey_function)random_int(COVEY_NEG, COVEY_SOFTPLUS);
+    if (random_int(0, 4) == 0)
+        function = (covey_function)random_int(COVEY_EXPM1, COVEY_ATAN);
     covey_value x = scrambled(m, random_shape(random_int(1, 4)), 0.2F, 3);
     bool any_sign = function != COVEY_SQRT && function != COVEY_LOG && function != COVEY_LOG1P;
     if (any_sign && coin())
@@ -177,6 +179,69 @@ static void matmul(model *m)
     model_finish(m, product_of(m));
 }
 
+static void stacked_products(model *m)
+{
+    int64_t outer = awkward_size(), inner = random_int(1, 9), rows = random_int(1, 9);
+    int64_t depth = random_int(1, 9), columns = random_int(0, 9) ? random_int(1, 9) : 300;
+    covey_value a = weights(m, SHAPE(outer, inner, rows, depth));
+    covey_value b = weights(m, SHAPE(outer, inner, depth, columns));
+    if (coin()) {
+        a = covey_reshape(m->graph, a, SHAPE(outer * inner, rows, depth));
+        b = covey_reshape(m->graph, b, SHAPE(outer * inner, depth, columns));
+    }
+    model_finish(m, covey_matmul(m->graph, a, b, COVEY_NONE));
+}
+
+/* The reference kernels share the builders that rewrite this, so the values are checked here. */
+static void heads(model *m)
+{
+    covey_graph *graph = m->graph;
+    int64_t steps = random_int(1, 4), rows = awkward_size(), count = random_int(1, 3);
+    covey_value x = weights(m, SHAPE(steps, rows, count * 2));
+    covey_value merged = covey_reshape(graph, x, SHAPE(steps, rows * count, 2));
+    merged = covey_permute(graph, merged, (int[]){1, 0, 2});
+    const covey_shape split = SHAPE(rows, count, steps, 2);
+    covey_value rewritten = covey_reshape(graph, merged, split);
+    covey_value literal = covey_reshape(graph, ADD(merged, NUMBER(0)), split);
+    require_bounds(graph, SUB(rewritten, literal), (bounds){"the gap", 0, .result = rewritten});
+    model_finish(m, covey_matmul(graph, rewritten, transposed(graph, literal), COVEY_NONE));
+}
+
+/* Slices with gaps and overlaps, and one weight in many products, with and without a transpose. */
+static void recurrence(model *m)
+{
+    covey_graph *graph = m->graph;
+    int64_t rows = awkward_size(), width = random_int(1, 9);
+    covey_value x = weights(m, SHAPE(7, rows, width)), weight = weights(m, SHAPE(width, width));
+    covey_value h =
+        covey_reshape(graph, SUM(covey_slice(graph, x, 1, 0, 1, 1), 1), SHAPE(1, width));
+    for (int step = random_int(1, 7); step > 0; step--) {
+        covey_value input = covey_slice(graph, x, 0, random_int(0, 5), random_int(1, 2), 1);
+        h = ADD(h, covey_reshape(graph, SUM(input, 1), SHAPE(rows, width)));
+        h = covey_matmul(graph, h, coin() ? weight : transposed(graph, weight), COVEY_NONE);
+        h = UNARY(COVEY_TANH, MUL(h, NUMBER(0.3)));
+    }
+    model_finish(m, h);
+}
+
+static void gather(model *m)
+{
+    covey_shape shape = random_shape(random_int(1, 4)), wanted = narrowed(shape);
+    int axis = random_int(0, shape.rank - 1);
+    covey_shape table = coin() ? shape : narrowed(shape);
+    table.dims[axis] = random_int(2, 9);
+    covey_value indices = model_labels(m, wanted, (int)table.dims[axis]);
+    model_finish(m, covey_gather(m->graph, weights(m, table), indices, axis));
+}
+
+static void standardize(model *m)
+{
+    covey_graph *graph = m->graph;
+    covey_shape shape = random_shape(random_int(1, 4));
+    unsigned axes = (unsigned)random_int(1, (int)all_axes(&shape));
+    model_finish(m, covey_standardize(graph, weights(m, shape), axes, NUMBER(0.1)));
+}
+
 static void round_to_eighths(float *values, int64_t count)
 {
     for (int64_t i = 0; i < count; i++)
@@ -230,6 +295,25 @@ static void conv(model *m)
 {
     int groups = coin() ? 1 : random_int(2, 3);
     model_finish(m, convolve(m, random_images(m, (int64_t)groups * random_int(1, 4)), groups));
+}
+
+static void conv_transpose(model *m)
+{
+    int64_t groups = random_int(1, 2), outputs = random_int(1, 9), sizes[2];
+    covey_value x = random_images(m, groups * random_int(1, 9));
+    const covey_shape in = covey_shape_of(m->graph, x);
+    covey_shape kernel = SHAPE(in.dims[1], outputs, random_int(1, 4), random_int(1, 4));
+    covey_conv options = {.groups = (int)groups};
+    for (int axis = 0; axis < 2; axis++) {
+        int stride = options.stride[axis] = random_int(1, 3);
+        int64_t reach = (kernel.dims[2 + axis] - 1) * (options.dilation[axis] = random_int(1, 2));
+        int64_t padding = options.padding[axis] = random_int(0, (int)reach / 2);
+        sizes[axis] =
+            (in.dims[2 + axis] - 1) * stride + reach - 2 * padding + random_int(1, stride);
+    }
+    covey_value bias = coin() ? weights(m, SHAPE(groups * outputs)) : COVEY_NONE;
+    model_finish(m, covey_conv_transpose2d(m->graph, x, weights(m, kernel), bias, options, sizes[0],
+                                           sizes[1]));
 }
 
 static void conv_with_many_taps(model *m)
@@ -388,6 +472,12 @@ const test_case test_cases[] = {
     {"views", views, SMOOTH},
     {"tangle", tangle, SMOOTH},
     {"matmul", matmul, SMOOTH},
+    {"stacked_products", stacked_products, SMOOTH},
+    {"heads", heads, SMOOTH},
+    {"recurrence", recurrence, SMOOTH},
+    {"gather", gather, SMOOTH},
+    {"standardize", standardize, SMOOTH},
+    {"conv_transpose", conv_transpose, SMOOTH},
     {"perceptron", perceptron, TIED},
     {"conv", conv, SMOOTH},
     {"conv_with_many_taps", conv_with_many_taps, SMOOTH},

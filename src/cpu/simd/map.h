@@ -72,12 +72,22 @@ INLINE vec vec_sigmoid(vec x)
     return 1 / (1 + vec_exp(-x));
 }
 
-/* Through e^2x - 1, which keeps its precision near 0. */
-INLINE vec vec_tanh(vec x)
+/* e^x - 1, with its precision near 0, for x from -20 to 20. */
+INLINE vec small_expm1(vec x)
 {
     ivec exponent;
-    vec fraction = exp_fraction(&exponent, smaller(splat(20), 2 * vec_abs(x)));
-    vec scale = power_of_two(exponent), rise = fmadd(scale, fraction, scale - 1);
+    vec fraction = exp_fraction(&exponent, x), scale = power_of_two(exponent);
+    return fmadd(scale, fraction, scale - 1);
+}
+
+INLINE vec vec_expm1(vec x)
+{
+    return choose(vec_abs(x) < 20, small_expm1(x), vec_exp(x) - 1);
+}
+
+INLINE vec vec_tanh(vec x)
+{
+    vec rise = small_expm1(smaller(splat(20), 2 * vec_abs(x)));
     return (vec)((ivec)(rise / (rise + 2)) | ((ivec)x & INT32_MIN));
 }
 
@@ -114,6 +124,7 @@ INLINE vec gated_slope(vec x, vec gate, vec f_slope)
     X(COVEY_ABS, abs, 1, vec_abs(a))                                                               \
     X(COVEY_SQRT, sqrt, 1, vec_sqrt(a))                                                            \
     X(COVEY_EXP, exp, 1, vec_exp(a))                                                               \
+    X(COVEY_EXPM1, expm1, 1, vec_expm1(a))                                                         \
     X(COVEY_LOG, log, 1, vec_log(a))                                                               \
     X(COVEY_LOG1P, log1p, 1, vec_log1p(a))                                                         \
     X(COVEY_RELU, relu, 1, vec_relu(a))                                                            \

@@ -1,4 +1,4 @@
-/* The two matrix tiles. Sizes are constants inside each, so that its sums stay in registers. */
+/* The matrix tiles. Sizes are constants inside each, so that its sums stay in registers. */
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -149,4 +149,43 @@ static void dot(const dot_products *d)
         dot_row(d, a_first, DOT_ROWS);
     for (; a_first < d->a_rows; a_first++)
         dot_row(d, a_first, 1);
+}
+
+enum { LANE_ROWS = 4, LANE_COLUMNS = 2 };
+
+/* A tile that hangs over the edge computes the last row or column again. */
+INLINE void lane_tile(const lane_products *p, int64_t row, int64_t column, int64_t lane, int64_t n)
+{
+    int64_t rows[LANE_ROWS], columns[LANE_COLUMNS];
+    UNROLL
+    for (int i = 0; i < LANE_ROWS; i++)
+        rows[i] = min64(row + i, p->rows - 1);
+    UNROLL
+    for (int j = 0; j < LANE_COLUMNS; j++)
+        columns[j] = min64(column + j, p->columns - 1);
+    vec sums[LANE_ROWS][LANE_COLUMNS] = {{{0}}};
+    const float *a = p->a + lane, *b = p->b + lane;
+    for (int64_t k = p->depth; k > 0; k--, a += p->a_step, b += p->b_step) {
+        UNROLL
+        for (int i = 0; i < LANE_ROWS; i++) {
+            vec left = load_n(a + rows[i] * p->a_row, n);
+            UNROLL
+            for (int j = 0; j < LANE_COLUMNS; j++)
+                sums[i][j] = fmadd(left, load_n(b + columns[j] * p->b_column, n), sums[i][j]);
+        }
+    }
+    UNROLL
+    for (int i = 0; i < LANE_ROWS; i++) {
+        UNROLL
+        for (int j = 0; j < LANE_COLUMNS; j++)
+            store_n(p->c + rows[i] * p->c_row + columns[j] * p->c_column + lane, sums[i][j], n);
+    }
+}
+
+static void multiply_lanes(const lane_products *given)
+{
+    const lane_products p = *given;
+    for (int64_t row = 0; row < p.rows; row += LANE_ROWS)
+        for (int64_t column = 0; column < p.columns; column += LANE_COLUMNS)
+            FOR_VECTORS(0, p.count, lane_tile(&p, row, column, i, n));
 }

@@ -9,8 +9,9 @@
 
 #define SIMD_KERNELS(label)                                                                        \
     {                                                                                              \
-        .name = (label), .panel_width = PANEL_WIDTH, .multiply = multiply, .dot = dot,             \
-        .map = {SIMD_MAPS(MAP_ENTRY)}, .gather = gather, .fold = fold, .interleave = interleave,   \
-        .uniform = uniform, .max_pool = max_pool, .avg_pool = avg_pool, .max_unpool = max_unpool,  \
+        .name = (label), .panel_width = PANEL_WIDTH, .multiply = multiply,                         \
+        .multiply_lanes = multiply_lanes, .dot = dot, .map = {SIMD_MAPS(MAP_ENTRY)},               \
+        .gather = gather, .fold = fold, .interleave = interleave, .uniform = uniform,              \
+        .max_pool = max_pool, .avg_pool = avg_pool, .max_unpool = max_unpool,                      \
         .avg_unpool = avg_unpool, .sum_of_squares = sum_of_squares, .update = update_range,        \
     }

@@ -12,13 +12,13 @@ static void check_reference(const node *n, const call *c)
     do {
         float value = *element(c, x, index);
         bool inside = value >= 0 && value <= allowed->high;
-        if (inside && (!allowed->labels || value == (float)(int32_t)value))
+        if (inside && (!allowed->unit || value == (float)(int32_t)value))
             continue;
         if ((allowed->ignores && value == allowed->ignored) || (allowed->of_model && isnan(value)))
             continue;
-        if (allowed->labels)
-            snprintf(c->fault, MESSAGE_SIZE, "label %.9g is out of range for %.0f classes",
-                     (double)value, (double)allowed->high + 1);
+        if (allowed->unit)
+            snprintf(c->fault, MESSAGE_SIZE, "%s %.9g is out of range for %.0f %s", allowed->name,
+                     (double)value, (double)allowed->high + 1, allowed->unit);
         else
             snprintf(c->fault, MESSAGE_SIZE, "%s %g is out of the range 0 to %g", allowed->name,
                      (double)value, (double)allowed->high);

@@ -1,4 +1,4 @@
-/* Two-dimensional convolution and its two gradients. */
+/* Two-dimensional convolution, its two gradients, and its transpose, which is one of them. */
 #include "graph/ops.h"
 
 /* All three ops visit the same triples of input, weight and output; they differ in which one
@@ -67,13 +67,19 @@ const op op_conv_weight_gradient = {.name = "conv weight gradient",
                                     .layout = LAYOUT_CONV_WEIGHT_GRADIENT,
                                     .reference = weight_gradient_reference};
 
+static covey_value spread(covey_graph *graph, covey_value y, const node *w,
+                          const covey_shape *shape, attributes attr)
+{
+    int64_t width = w->shape.dims[3];
+    covey_value flipped = covey_slice(graph, w->id, 3, width - 1, width, -1);
+    return graph_add(graph, &op_conv_input_gradient, shape, attr, VALUES(y, flipped));
+}
+
 static void conv_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
 {
     const node *x = input_of(graph, n, 0), *w = input_of(graph, n, 1);
-    int64_t width = w->shape.dims[3];
-    covey_value flipped = covey_slice(graph, w->id, 3, width - 1, width, -1);
     inputs[1] = graph_add(graph, &op_conv_weight_gradient, &w->shape, n->attr, VALUES(x->id, g));
-    inputs[0] = graph_add(graph, &op_conv_input_gradient, &x->shape, n->attr, VALUES(g, flipped));
+    inputs[0] = spread(graph, g, w, &x->shape, n->attr);
     if (n->input_count == 3)
         inputs[2] =
             covey_reshape(graph, SUM(g, all_axes(&n->shape) & ~2U), input_of(graph, n, 2)->shape);
@@ -116,4 +122,38 @@ covey_value covey_conv2d(covey_graph *graph, covey_value x, covey_value weight, 
         shape.dims[2 + axis] = (padded - reach) / options.stride[axis] + 1;
     }
     return graph_add(graph, &op_conv, &shape, (attributes){.conv = options}, operands, count);
+}
+
+/* Operands: the result, x and the weight. */
+static void transpose_gradient(covey_value *inputs, covey_graph *graph, const node *n,
+                               covey_value g)
+{
+    const node *w = input_of(graph, n, 2);
+    inputs[2] =
+        graph_add(graph, &op_conv_weight_gradient, &w->shape, n->attr, VALUES(g, n->inputs[1]));
+    inputs[1] = covey_conv2d(graph, g, w->id, COVEY_NONE, n->attr.conv);
+}
+
+covey_value covey_conv_transpose2d(covey_graph *graph, covey_value x, covey_value weight,
+                                   covey_value bias, covey_conv options, int64_t height,
+                                   int64_t width)
+{
+    static const op op_transpose = {
+        .name = "conv_transpose2d", .kind = KIND_ALIAS, .gradient = transpose_gradient};
+    if (!graph_accepts(graph, op_transpose.name, VALUES(x, weight)))
+        return COVEY_NONE;
+    const node *w = node_of(graph, weight);
+    const covey_shape *in = shape_of(graph, x);
+    int64_t groups = options.groups > 0 && options.groups <= w->shape.dims[0] ? options.groups : 1;
+    covey_shape shape = {4, {in->dims[0], w->shape.dims[1] * groups, height, width}};
+    /* The convolution that this undoes checks the options and fills them in. It is not computed. */
+    covey_value stand_in = covey_expand(graph, NUMBER(0), shape);
+    const node *forward =
+        node_of(graph, covey_conv2d(graph, stand_in, weight, COVEY_NONE, options));
+    if (!forward->id || !shape_equal(&forward->shape, in))
+        return graph_fail(graph, "conv_transpose2d: the weight %s cannot take %s to %s",
+                          SHOW(&w->shape), SHOW(in), SHOW(&shape));
+    covey_value y = spread(graph, x, w, &shape, forward->attr);
+    y = graph_add(graph, &op_transpose, &shape, forward->attr, VALUES(y, x, weight));
+    return bias ? ADD(y, covey_reshape(graph, bias, shape_along(4, 1, shape.dims[1]))) : y;
 }

@@ -112,6 +112,17 @@ GRADIENT(softplus, MUL(g, UNARY(COVEY_SIGMOID, a)))
 SCALAR(trunc, truncf(a))
 GRADIENT(trunc, MUL(g, NUMBER(0)))
 
+SCALAR(round, nearbyintf(a))
+
+SCALAR(expm1, expm1f(a))
+GRADIENT(expm1, MUL_ADD(g, y, g))
+
+SCALAR(erf, erff(a))
+GRADIENT(erf, MUL(g, MUL(UNARY(COVEY_EXP, NEG(MUL(a, a))), NUMBER(M_2_SQRTPI))))
+
+SCALAR(atan, atanf(a))
+GRADIENT(atan, DIV(g, MUL_ADD(a, a, NUMBER(1))))
+
 SCALAR(add, a + b)
 GRADIENT(add, g, g)
 
@@ -200,6 +211,10 @@ const op elementwise_ops[FUNCTION_COUNT] = {
     [COVEY_LESS] = OP(less, 2, NULL),
     [COVEY_LESS_EQUAL] = OP(less_equal, 2, NULL),
     [COVEY_EQUAL] = OP(equal, 2, NULL),
+    [COVEY_EXPM1] = OP(expm1, 1, expm1_gradient),
+    [COVEY_ERF] = OP(erf, 1, erf_gradient),
+    [COVEY_ATAN] = OP(atan, 1, atan_gradient),
+    [COVEY_ROUND] = OP(round, 1, trunc_gradient),
     [FUNCTION_COPY] = OP(copy, 1, NULL),
     [FUNCTION_WHERE] = OP(where, 3, where_gradient),
     [FUNCTION_MUL_ADD] = OP(mul_add, 3, mul_add_gradient),

@@ -36,12 +36,18 @@ covey_value covey_constant(covey_graph *graph, float number)
     return graph_add(graph, &op_constant, &(covey_shape){0}, (attributes){.data = data}, NULL, 0);
 }
 
+bool is_indexable(covey_graph *graph, const covey_shape *shape, int axis)
+{
+    if (shape->dims[axis] > 1 << 24)
+        graph_fail(graph, "axis %d of %s is too long to index in float32", axis, SHOW(shape));
+    return graph->status == COVEY_OK;
+}
+
 covey_value positions(covey_graph *graph, const covey_shape *shape, int axis)
 {
     int64_t count = shape->dims[axis];
-    if (count > 1 << 24)
-        return graph_fail(graph, "axis %d of %s is too long to index in float32", axis,
-                          SHOW(shape));
+    if (!is_indexable(graph, shape, axis))
+        return COVEY_NONE;
     float *data = graph_allocate(graph, (size_t)count, sizeof *data);
     if (!data)
         return COVEY_NONE;
@@ -55,4 +61,11 @@ bool is_number(const covey_graph *graph, covey_value value, float number)
 {
     const node *n = node_of(graph, value);
     return n->op == &op_constant && n->shape.rank == 0 && *n->attr.data == number;
+}
+
+bool is_weight(const covey_graph *graph, const node *n)
+{
+    while (n->op->kind == KIND_VIEW)
+        n = input_of(graph, n, 0);
+    return n->op == &op_state;
 }

@@ -39,9 +39,9 @@ static covey_value label_likelihood(covey_value *count, covey_graph *graph, cove
             labels = WHERE(skipped, NUMBER(-1), labels);
     }
     covey_value chosen = EQUAL(labels, positions(graph, shape, CLASS_AXIS));
-    require_bounds(
-        graph, given,
-        (bounds){"label", (float)(classes - 1), true, options->ignores, ignored, .result = chosen});
+    require_bounds(graph, given,
+                   (bounds){"label", (float)(classes - 1), "classes", options->ignores, ignored,
+                            .result = chosen});
     if (options->weight)
         *count = total(graph, WHERE(chosen, options->weight, zero));
 

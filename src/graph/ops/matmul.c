@@ -7,7 +7,8 @@ static void matmul_reference(const node *n, const call *c)
     int row = n->shape.rank - 2, column = row + 1;
     int64_t index[COVEY_MAX_RANK] = {0};
     do {
-        int64_t in_a[COVEY_MAX_RANK] = {index[0]}, in_b[COVEY_MAX_RANK] = {index[0]};
+        int64_t in_a[COVEY_MAX_RANK] = {index[0], index[1]};
+        int64_t in_b[COVEY_MAX_RANK] = {index[0], index[1]};
         in_a[row] = index[row];
         in_b[column] = index[column];
         double sum = bias->id ? AT(c, bias, index[column]) : 0;
@@ -34,6 +35,8 @@ const op op_matmul = {.name = "matmul",
                       .gradient = matmul_gradient,
                       .reference = matmul_reference};
 
+const op op_lane_matmul = {.name = "matmul", .kind = KIND_KERNEL, .reference = matmul_reference};
+
 covey_value covey_matmul(covey_graph *graph, covey_value a, covey_value b, covey_value bias)
 {
     const covey_value operands[] = {a, b, bias};
@@ -42,9 +45,10 @@ covey_value covey_matmul(covey_graph *graph, covey_value a, covey_value b, covey
         return COVEY_NONE;
     const covey_shape *left = shape_of(graph, a), *right = shape_of(graph, b);
     int rank = left->rank;
-    if (rank < 2 || rank > 3 || right->rank != rank ||
+    if (rank < 2 || rank > 4 || right->rank != rank ||
         left->dims[rank - 1] != right->dims[rank - 2] ||
-        (rank == 3 && left->dims[0] != right->dims[0]))
+        (rank > 2 && left->dims[0] != right->dims[0]) ||
+        (rank > 3 && left->dims[1] != right->dims[1]))
         return graph_fail(graph, "matmul: %s cannot be multiplied by %s", SHOW(left), SHOW(right));
     covey_shape shape = *left;
     shape.dims[rank - 1] = right->dims[rank - 1];

@@ -1,4 +1,4 @@
-/* Batch normalisation, as reductions and element-wise ops that the fusion pass joins. */
+/* Normalisation, as reductions and element-wise ops that the fusion pass joins. */
 #include "graph/ops.h"
 
 enum { RESULT, X, WEIGHT, BIAS, MEAN, INVERSE_DEVIATION };
@@ -95,4 +95,32 @@ covey_value covey_batch_norm(covey_graph *graph, covey_value x, covey_norm optio
         return y;
     return graph_add(graph, &op_batch_norm, shape, NO_ATTRIBUTES,
                      VALUES(y, x, weight, bias, mean, inverse));
+}
+
+/* Operands: the result, x, and the inverse deviation, whose shape gives the axes. */
+static void standardize_gradient(covey_value *inputs, covey_graph *graph, const node *n,
+                                 covey_value g)
+{
+    const node *inverse = input_of(graph, n, 2);
+    int64_t count = shape_size(&n->shape) / shape_size(&inverse->shape);
+    covey_value share = DIV(inverse->id, NUMBER(-count));
+    covey_value level = sum_to_shape(graph, g, &inverse->shape);
+    covey_value slope = sum_to_shape(graph, MUL(g, n->id), &inverse->shape);
+    level = MUL(level, share);
+    slope = MUL(slope, share);
+    inputs[1] = MUL_ADD(g, inverse->id, MUL_ADD(n->id, slope, level));
+}
+
+covey_value covey_standardize(covey_graph *graph, covey_value x, unsigned axes, covey_value eps)
+{
+    static const op op_standardize = {
+        .name = "standardize", .kind = KIND_ALIAS, .gradient = standardize_gradient};
+    if (shape_of(graph, eps)->rank)
+        return graph_fail(graph, "standardize: eps must have rank 0");
+    covey_value mean = covey_reduce(graph, COVEY_MEAN, x, axes), centred = SUB(x, mean);
+    covey_value variance = covey_reduce(graph, COVEY_MEAN, MUL(centred, centred), axes);
+    covey_value inverse = DIV(NUMBER(1), UNARY(COVEY_SQRT, ADD(variance, eps)));
+    covey_value y = MUL(SUB(x, mean), inverse);
+    return graph_add(graph, &op_standardize, shape_of(graph, x), NO_ATTRIBUTES,
+                     VALUES(y, x, inverse));
 }

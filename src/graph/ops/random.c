@@ -19,10 +19,15 @@ static void uniform_reference(const node *n, const call *c)
 
 const op op_uniform = {.name = "uniform", .kind = KIND_KERNEL, .reference = uniform_reference};
 
-covey_value covey_bernoulli(covey_graph *graph, covey_shape shape, covey_value probability)
+covey_value covey_random(covey_graph *graph, covey_shape shape)
 {
     attributes attr = {.index = graph->draw_count++};
-    covey_value uniform = graph_add(graph, &op_uniform, &shape, attr, NULL, 0);
+    return graph_add(graph, &op_uniform, &shape, attr, NULL, 0);
+}
+
+covey_value covey_bernoulli(covey_graph *graph, covey_shape shape, covey_value probability)
+{
+    covey_value uniform = covey_random(graph, shape);
     require_bounds(graph, probability,
                    (bounds){"probability", 1, .of_model = true, .result = uniform});
     return LESS(uniform, covey_expand(graph, probability, shape));

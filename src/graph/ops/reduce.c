@@ -130,12 +130,21 @@ covey_value covey_reduce(covey_graph *graph, covey_reduction reduction, covey_va
     return graph_fail(graph, "reduce: there is no reduction %d", (int)reduction);
 }
 
+static void softmax_gradient(covey_value *inputs, covey_graph *graph, const node *n, covey_value g)
+{
+    inputs[1] = MUL(SUB(g, SUM(MUL(g, n->id), 1U << n->attr.axis)), n->id);
+}
+
 covey_value covey_softmax(covey_graph *graph, covey_value x, int axis)
 {
+    static const op op_softmax = {
+        .name = "softmax", .kind = KIND_ALIAS, .gradient = softmax_gradient};
     if (!has_axis(graph, "softmax", x, axis))
         return COVEY_NONE;
     covey_value raised = UNARY(COVEY_EXP, SUB(x, peak(graph, x, 1U << axis)));
-    return DIV(raised, SUM(raised, 1U << axis));
+    covey_value y = MUL(raised, DIV(NUMBER(1), SUM(raised, 1U << axis)));
+    return graph_add(graph, &op_softmax, shape_of(graph, x), (attributes){.axis = axis},
+                     VALUES(y, x));
 }
 
 covey_value covey_log_softmax(covey_graph *graph, covey_value x, int axis)

@@ -45,10 +45,56 @@ static void reshape_gradient(covey_value *inputs, covey_graph *graph, const node
     inputs[0] = covey_reshape(graph, g, input_of(graph, n, 0)->shape);
 }
 
+const op op_reshape = {
+    .name = "reshape", .kind = KIND_VIEW, .gradient = reshape_gradient, .view = reshape_view};
+
+/* What x is this kind of view of; else NULL. A buffer that has moved since is another value. */
+static const node *viewed(const covey_graph *graph, const node *x, const op *kind)
+{
+    const node *source = input_of(graph, x, 0);
+    return x->op == kind && !source->assigned ? source : NULL;
+}
+
+static covey_value add_reshape(covey_graph *graph, const node *x, const covey_shape *shape)
+{
+    const node *source = viewed(graph, x, &op_reshape);
+    x = source ? source : x;
+    if (shape_equal(&x->shape, shape))
+        return x->id;
+    return graph_add(graph, &op_reshape, shape, NO_ATTRIBUTES, VALUES(x->id));
+}
+
+/* Attention merges its heads with the batch, permutes, and splits them again. Splitting first lets
+ * the two reshapes cancel, and saves the copy that the merge needs. COVEY_NONE if x is no such
+ * permutation, or `shape` does more than split its axes. */
+static covey_value split_before_permuting(covey_graph *graph, const node *x,
+                                          const covey_shape *shape)
+{
+    const node *merged = viewed(graph, x, &op_permute);
+    if (!merged || merged->op != &op_reshape)
+        return COVEY_NONE;
+    int old_runs[COVEY_MAX_RANK], new_runs[COVEY_MAX_RANK], axes[COVEY_MAX_RANK] = {0};
+    shape_match_runs(old_runs, new_runs, &x->shape, shape);
+    covey_shape split = {0};
+    for (int source = 0; source < x->shape.rank; source++) {
+        int old = 0;
+        while (x->attr.axes[old] != source)
+            old++;
+        if (old_runs[old] != old)
+            return COVEY_NONE;
+        for (int axis = 0; axis < shape->rank; axis++)
+            if (new_runs[axis] == old) {
+                axes[axis] = split.rank;
+                split.dims[split.rank++] = shape->dims[axis];
+            }
+    }
+    if (split.rank != shape->rank)
+        return COVEY_NONE;
+    return covey_permute(graph, add_reshape(graph, merged, &split), axes);
+}
+
 covey_value covey_reshape(covey_graph *graph, covey_value x, covey_shape shape)
 {
-    static const op op_reshape = {
-        .name = "reshape", .kind = KIND_VIEW, .gradient = reshape_gradient, .view = reshape_view};
     if (!graph_accepts(graph, "reshape", VALUES(x)))
         return COVEY_NONE;
     const covey_shape *old = shape_of(graph, x);
@@ -56,7 +102,8 @@ covey_value covey_reshape(covey_graph *graph, covey_value x, covey_shape shape)
         return graph_fail(graph, "reshape: %s cannot become %s", SHOW(old), SHOW(&shape));
     if (shape_equal(old, &shape))
         return x;
-    return graph_add(graph, &op_reshape, &shape, NO_ATTRIBUTES, VALUES(x));
+    covey_value split = split_before_permuting(graph, node_of(graph, x), &shape);
+    return split ? split : add_reshape(graph, node_of(graph, x), &shape);
 }
 
 static bool expand_view(placement *out, const node *n, const node *source)
@@ -123,9 +170,10 @@ covey_value covey_permute(covey_graph *graph, covey_value x, const int *axes)
 
 covey_value transposed(covey_graph *graph, covey_value x)
 {
-    return covey_permute(graph, x,
-                         shape_of(graph, x)->rank == 2 ? (int[COVEY_MAX_RANK]){1, 0}
-                                                       : (int[COVEY_MAX_RANK]){0, 2, 1});
+    int axes[COVEY_MAX_RANK] = {0}, rank = shape_of(graph, x)->rank;
+    for (int axis = 0; axis < rank; axis++)
+        axes[axis] = axis < rank - 2 ? axis : 2 * rank - 3 - axis;
+    return covey_permute(graph, x, axes);
 }
 
 placement slice_placement(const placement *whole, slicing slice)
@@ -147,11 +195,12 @@ static void slice_gradient(covey_value *inputs, covey_graph *graph, const node *
     inputs[0] = scatter(graph, g, &input_of(graph, n, 0)->shape, n->attr.slice);
 }
 
+const op op_slice = {
+    .name = "slice", .kind = KIND_VIEW, .gradient = slice_gradient, .view = slice_view};
+
 covey_value covey_slice(covey_graph *graph, covey_value x, int axis, int64_t start, int64_t count,
                         int64_t step)
 {
-    static const op op_slice = {
-        .name = "slice", .kind = KIND_VIEW, .gradient = slice_gradient, .view = slice_view};
     if (!has_axis(graph, "slice", x, axis))
         return COVEY_NONE;
     covey_shape shape = *shape_of(graph, x);
