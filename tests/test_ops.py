@@ -1,5 +1,7 @@
 """The parity rule for every op."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,6 +31,43 @@ def filled(x):
     like = torch.zeros_like(x) + torch.ones_like(x) + torch.full_like(x, -3) + x.clone().zero_()
     new = x.new_zeros(6) + x.new_ones(6) + x.new_full((6,), 0.1) + x.new_empty(6).zero_()
     return x * (made + like + new + torch.empty_like(x).zero_()) / 2
+
+
+def assigned(x):
+    y = x.tanh() / 1.1
+    y[:, 0] = 0
+    y[:, 1:3, 2] += x[:, :2, 0]
+    y[..., 1::2] = x[..., :3]
+    y[y > 0.8] = -1
+    made = x.new_empty(x.shape)
+    for step in range(4):
+        made[:, step] = y[:, 3 - step] + x[:, step]
+    zeros = torch.zeros(len(x), 4, 6)
+    zeros[:, :2].unsqueeze(0).view(-1, 2, 2, 3)[:, 0].add_(x[:, 0].view(-1, 2, 3))
+    return y + made + zeros
+
+
+def from_constants(x):
+    waves = torch.zeros(4, 6)
+    angles = torch.outer(torch.arange(4.0), torch.logspace(0, -2, 3))
+    waves[:, 0::2], waves[:, 1::2] = angles.sin(), angles.cos()
+    first = x * waves
+    mask = torch.ones(4, 6).triu_(int(torch.tensor([2, 1]).sort().values[0]))
+    return first + x * mask + torch.zeros_like(x).masked_fill_(x > 0, 2) * x
+
+
+def with_integers(x):
+    best, worst = x.argmax(2), x.argmin(2)
+    places = ((2 * best - worst).abs() + torch.arange(4)).clamp(max=9) % 6
+    places = torch.where(best > worst, places, (x > 0).cumsum(2).amax(2) // 2).int().long()
+    return x.gather(2, places[..., None]) * F.one_hot(x.max(2).indices, 6) + x / (
+        1 + best[..., None]
+    )
+
+
+def attended(x, **options):
+    q, k, v = (x.roll(shift, 2).view(-1, 4, 2, 3).transpose(1, 2) for shift in range(3))
+    return F.scaled_dot_product_attention(q, k, v, **options)
 
 
 FUNCTIONS = {
@@ -95,8 +134,109 @@ FUNCTIONS = {
     ),
     "addmm": lambda x, w: torch.addmm(x[:, 1], x[:, 0], w, beta=0.5, alpha=2),
     "baddbmm": lambda x: torch.baddbmm(x[..., :4], x, x.mT, alpha=0.5),
-    "einsum": lambda x, w: torch.einsum("bij,jk->bki", x, w),
+    "einsum": lambda x, w: (
+        torch.einsum("bij,jk->bki", x, w) + torch.einsum("bij,bik,jk->bi", x, x, w)[:, None] / 9
+    ),
+    "elu": lambda x: F.elu(x, 0.7) + F.selu(x) + F.celu(x, 2) + F.elu(200 * x).tanh() / 99,
+    "gates": lambda x: (
+        F.mish(x) + F.hardswish(4 * x) / 4 + F.hardsigmoid(4 * x) + F.threshold(x, 0, 0)
+    ),
+    "glu": lambda x: F.glu(x, 1),
+    "rounding": lambda x: x * ((x * 2).floor() - x.ceil() + x.round() + x.sign()) / 4 + x.frac(),
+    "more exponentials": lambda x: x.expm1() - x.exp2() + (x * x + 1).log2() - (x * x + 1).log10(),
+    "more waves": lambda x: x.tanh().tan() + x.atan() + x.erf() + (x.sinh() - x.cosh()) / 4,
+    "of three": lambda x, w: x.addcmul(x, w[0], value=0.3).addcdiv(x, w[1].exp()).lerp(w[2], 0.3),
+    "logarithms": lambda x, w: torch.logaddexp(x, w[0]) + torch.xlogy(x.sigmoid(), w[1].exp()),
+    "kl_div": lambda x: F.kl_div(x.log_softmax(2), (x > 0) / 3, reduction="none"),
+    "not finite": lambda x: (
+        x.masked_fill(x > 1, torch.inf).masked_fill(x < -1, torch.nan).nan_to_num(0.5, 2)
+        + (x.log().isnan() ^ (1 / x.relu()).isinf())
+    ),
+    "clamp by tensors": lambda x, w: (
+        x.relu().clamp(w[0].relu() / 4, w[1].exp() + 1) + x.clamp_min(w[2])
+    ),
+    "any and all": lambda x: (
+        x * torch.logical_xor((x > 1).any(1, True), (x > -1).all(2, True) + (x > 1))
+    ),
+    "moments": lambda x: sum(torch.var_mean(x, 1)) + sum(torch.std_mean(x, 1, correction=0)),
+    "cumsum": lambda x: x.cumsum(2) / 3 + x.cumsum(1) / 2,
+    "assignment": assigned,
+    "what is made of constants": from_constants,
+    "integers": with_integers,
+    "gather": lambda x: x.gather(1, (x[:, :3, :5] > 0).long() * 3),
+    "index_select": lambda x: x.index_select(2, torch.tensor([5, 0, 0, 2])),
+    "indexing": lambda x: x[:, [0, -1, 0]] + x[torch.arange(len(x)), x[..., 0].argmax(1)][:, None],
+    "indexing apart": lambda x: x[torch.arange(len(x))[:, None], :, torch.tensor([[1, -2]])],
+    "triangles": lambda x: x.tril(1) + x.triu() + x.clone().tril_(-1),
+    "diagonal": lambda x: x.diagonal(1, 1, 2)[:, :3] * x.diagonal(-1, 1, 2) + x.diagonal(3, 2, 1),
+    "roll": lambda x: x.roll((1, -2), (1, 2)) + x.roll(5),
+    "unfold": lambda x: x.unfold(1, 2, 1) + x.unfold(2, 2, 2).sum(),
+    "split with sizes": lambda x: x.unsafe_split_with_sizes([1, 3], 1)[1][...],
+    "attention": attended,
+    "attention, causal": lambda x: attended(x, is_causal=True, scale=0.9),
+    "attention, masks": lambda x: attended(x, attn_mask=(x[:, None, :, :4] > 0.3)),
+    "attention, learnt bias": lambda x, w: attended(x, attn_mask=w[:4, :4]),
+    "attention, taken apart": lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :4] > 0.3),
+    "attention, shared keys": lambda x: F.scaled_dot_product_attention(
+        x.view(-1, 4, 2, 3), *[x.view(-1, 2, 4, 3)] * 2, enable_gqa=True
+    ),
+    "embedding": lambda x, w: F.embedding(x.argmax(2), w, padding_idx=2) * x,
 }
+
+
+class Applied(nn.Module):
+    def __init__(self, shape, function, options):
+        super().__init__()
+        self.shape, self.function, self.options = shape, function, options
+
+    def forward(self, x):
+        return self.function(x.view(len(x), *self.shape), *self.options)
+
+
+def reshaped(axes, function, *options):
+    return Applied({1: (4, 56), 2: (4, 7, 8), 3: (1, 4, 7, 8)}[axes], function, options)
+
+
+class Recurrent(nn.Module):
+    """Twice, so that the first run's last state starts the second."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        axis = int(self.layer.batch_first)
+        first, state = self.layer(x[:, 0].movedim(1, axis))
+        second, _ = self.layer(x[:, 1, :3].movedim(1, axis), state)
+        return torch.cat([first, second], axis).movedim(axis, 1)
+
+
+class Cells(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru, self.rnn = nn.LSTMCell(8, 5), nn.GRUCell(5, 4), nn.RNNCell(4, 3)
+
+    def forward(self, x):
+        pair = middle = last = None
+        for step in x[:, 0].unbind(1):
+            pair = self.lstm(step, pair)
+            middle = self.gru(pair[0], middle)
+            last = self.rnn(middle, last)
+        return last
+
+
+class SelfAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.own = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.other = nn.MultiheadAttention(8, 4, add_bias_kv=True, kdim=3, vdim=3, batch_first=True)
+
+    def forward(self, x):
+        a, b = x[:, 0], x[:, 1, :5, :3]
+        hidden = (a[..., 0] > 0.5) & (torch.arange(7) > 0)
+        a, weights = self.own(a, a, a, key_padding_mask=hidden)
+        return self.other(a + weights.sum(1)[..., None], b, b, need_weights=False)[0]
+
 
 LAYERS = {
     "conv": lambda: nn.Conv2d(4, 5, 3),
@@ -129,6 +269,39 @@ LAYERS = {
     "batch norm, frozen": lambda: nn.BatchNorm2d(4).eval(),
     "batch norm 1d": lambda: nn.Sequential(nn.Flatten(), nn.BatchNorm1d(224), nn.Tanh()),
     "batch norm, used twice": lambda: nn.Sequential(*[nn.BatchNorm2d(4), nn.Tanh()] * 2),
+    "layer norm": lambda: nn.Sequential(nn.LayerNorm((7, 8)), nn.LayerNorm(8, 0.1, bias=False)),
+    "group norm": lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.GroupNorm(1, 4, affine=False)),
+    "instance norm": lambda: nn.InstanceNorm2d(4, affine=True),
+    "rms norm": lambda: nn.RMSNorm(8),
+    "transposed conv": lambda: nn.ConvTranspose2d(4, 2, 4, 2, 1),
+    "transposed conv, options": lambda: nn.ConvTranspose2d(
+        4, 2, (3, 2), (2, 1), (1, 0), (1, 0), 2, False, (1, 2)
+    ),
+    "transposed conv1d": lambda: nn.Sequential(nn.Flatten(2), nn.ConvTranspose1d(4, 2, 3, 2)),
+    "pixel shuffle": lambda: nn.Sequential(
+        nn.PixelShuffle(2), nn.ZeroPad2d(1), nn.PixelUnshuffle(2)
+    ),
+    **{
+        f"{mode} padding, {axes}d": functools.partial(
+            reshaped, axes, F.pad, (1, 2, 2, 0, 0, 1)[: 2 * axes], mode
+        )
+        for mode in ("reflect", "replicate", "circular")
+        for axes in (1, 2, 3)
+    },
+    **{
+        f"{mode} upsampling, {axes}d": functools.partial(
+            reshaped, axes, F.interpolate, None, 1.4, mode, corners
+        )
+        for axes, linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear"))
+        for mode, corners in (("nearest", None), ("nearest-exact", None), (linear, axes == 1))
+    },
+    "rnn": lambda: Recurrent(nn.RNN(8, 5, 2, bidirectional=True)),
+    "rnn, relu": lambda: Recurrent(nn.RNN(8, 5, nonlinearity="relu", bias=False, batch_first=True)),
+    "lstm": lambda: Recurrent(nn.LSTM(8, 5, batch_first=True)),
+    "lstm, stacked": lambda: Recurrent(nn.LSTM(8, 5, 2, bias=False, bidirectional=True)),
+    "gru": lambda: Recurrent(nn.GRU(8, 5, 2, batch_first=True, bidirectional=True)),
+    "cells": Cells,
+    "multihead attention": SelfAttention,
 }
 
 
@@ -167,8 +340,9 @@ def test_the_tables_above_reach_every_translation(monkeypatch):
     monkeypatch.setattr(Recorder, "record", noting)
     models = [Around(f) for f in FUNCTIONS.values()] + [around_layer(name) for name in LAYERS]
     make_fleet(models.pop, len(models))[0].step(*labelled(8))
-    elsewhere = {name for name, rule in RULES.items() if "losses" in str(rule.translate.__module__)}
-    assert set(RULES) - seen - elsewhere == {"bernoulli", "_to_copy"}  # in other files
+    files = ("covey._aten.losses", "covey._aten.noise")  # which have tests of their own
+    elsewhere = {name for name, rule in RULES.items() if rule.translate.__module__ in files}
+    assert sorted(set(RULES) - seen - elsewhere) == []
 
 
 @pytest.mark.parametrize("kernels", ["portable", "reference"])

@@ -29,9 +29,10 @@ def check_bounds(member: Member, block: Block, bounds: Iterable[Bound], done: se
             row, element = bad.nonzero()[0].tolist()
             value = values[row, element].item()
             where = f" in row {row}" if block.is_fixed else ""
+            noun, unit = ("index", "embeddings") if bound.is_index else ("label", "classes")
             problem = (
                 f"target {value:g}{where} is out of the range 0 to 1"
                 if bound.classes is None
-                else f"label {value}{where} is out of range for {bound.classes} classes"
+                else f"{noun} {value}{where} is out of range for {bound.classes} {unit}"
             )
             raise ValueError(f"member {member.index}: {problem}")

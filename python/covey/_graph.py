@@ -1,11 +1,13 @@
 """Builds a graph in the C library, with operators for formulas."""
 
 import ctypes
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, Union
 
+import torch
 from torch import Tensor
 
 from covey._library import Function, Reduction, Shape, Status, array, check, last_error, lib
@@ -17,7 +19,7 @@ Operand: TypeAlias = Union["Value", float]
 
 
 class Unsupported(Exception):
-    """Why the native engine cannot run something."""
+    """Why an engine cannot run something."""
 
 
 class Graph:
@@ -28,7 +30,7 @@ class Graph:
         # Graphs with equal calls are equal, whatever fills their slots.
         self.calls: list[tuple[Any, ...]] = []
         self.slots: list[Slot] = []
-        self.draws: list[Value] = []
+        self.draws: list[Value] = []  # the results of its random ops, in order
 
     def call(self, builder: str, *arguments: Any) -> "Value":
         plain = [a.id if isinstance(a, Value) else 0 if a is None else a for a in arguments]
@@ -51,6 +53,14 @@ class Graph:
         """A number becomes state, so that members who differ only in it share a plan."""
         return x if isinstance(x, Value) else self.state(ctypes.c_float(x), ())
 
+    def constant(self, tensor: Tensor) -> "Value":
+        """What the tensor holds now."""
+        values = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
+        if values.numel() and (values == (first := values.flatten()[0])).all():
+            return self.value(float(first)).expand(tensor.shape)
+        values = values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        return self.state(values, values.shape).expand(tensor.shape)
+
     def binary(self, function: Function, a: Operand, b: Operand) -> "Value":
         return self.call("binary", function, self.value(a), self.value(b))
 
@@ -60,9 +70,11 @@ class Graph:
     def cat(self, parts: Sequence["Value"], axis: int) -> "Value":
         return self.call("cat", array(ctypes.c_int, [p.id for p in parts]), len(parts), axis)
 
+    def random(self, shape: Sequence[int]) -> "Value":
+        return self.call("random", Shape.of(shape))
+
     def bernoulli(self, shape: Sequence[int], probability: Operand) -> "Value":
-        self.draws.append(self.call("bernoulli", Shape.of(shape), self.value(probability)))
-        return self.draws[-1]
+        return self.call("bernoulli", Shape.of(shape), self.value(probability))
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +103,18 @@ class Value:
 
     def slice(self, dim: int, start: int, count: int, step: int = 1) -> "Value":
         return self.graph.call("slice", self, self.axis(dim), start, count, step)
+
+    def along(self, axis: int, rank: int) -> "Value":
+        """Its elements in a line, for broadcasting."""
+        return self.reshape([math.prod(self.shape) if a == axis else 1 for a in range(rank)])
+
+    def positions(self, axis: int) -> "Value":
+        """0, 1, 2, ... along that axis."""
+        return self.graph.constant(torch.arange(self.shape[axis])).along(axis, len(self.shape))
+
+    def take(self, axis: int, indices: "Value") -> "Value":
+        """Whole entries along an axis, which gets the size of `indices`."""
+        return self.graph.call("gather", self, indices.along(axis, len(self.shape)), axis)
 
     def reduce(self, reduction: Reduction, dims: int | Sequence[int] | None = None) -> "Value":
         """Over all axes if none is named, as in PyTorch. They stay, with size 1."""

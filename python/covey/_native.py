@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from covey import _optimizers as optimizers
-from covey._aten import EXACT_INTEGERS
 from covey._binding import Binding, feed_of
 from covey._data import Block
+from covey._integers import EXACT_INTEGERS
 from covey._interrupt import Interrupts
 from covey._library import Optimizer, Task, array
 from covey._member import Member, Purpose

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey import _optimizers as optimizers
+from covey._aten import RULES, Kind
 from covey._binding import Binding, feed_of
 from covey._data import Block, copy_batch
 from covey._interrupt import Interrupts
@@ -28,7 +30,7 @@ _SANE = 1e3  # larger weights are a diverged member's, and would prove nothing
 
 
 class _Masks(TorchDispatchMode):
-    """Gives PyTorch's dropout the masks that the native engine drew."""
+    """Gives PyTorch's random ops the values that the native engine drew."""
 
     def __init__(self, masks: Sequence[Tensor]) -> None:
         TorchDispatchMode.__init__(self)
@@ -38,7 +40,8 @@ class _Masks(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket.__name__.removesuffix("_") == "bernoulli":
+        rule = RULES.get(func.overloadpacket.__name__.removesuffix("_"))
+        if rule is not None and rule.kind is Kind.RANDOM:
             result.copy_(next(self._masks, result))
         return result
 
@@ -147,7 +150,8 @@ class _Attempt:
         with leaving_no_mark(self._member, self._purpose, []):
             for number in self._start:
                 self._tensors[number].data = tensors[number]
-            with _Masks(masks):
+            # Any function mode turns off the shortcuts that transformers take in inference.
+            with BaseTorchFunctionMode(), _Masks(masks):
                 result = self._member.compute(self._purpose, copy_batch(self._block.batch(0), None))
             if self._purpose is not Purpose.TRAIN:
                 leaves = zip(pytree.tree_leaves(result), trace.outputs, strict=False)

@@ -13,6 +13,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, MappingView, Sequence
 from typing import Any
@@ -253,6 +254,9 @@ class Snapshot:
         for name in names:
             self._add(getattr(value, name, None))
 
+    def _add_referent(self, reference: Callable[[], Any]) -> None:
+        self._add(reference())
+
     def _add_mapping(self, mapping: Any) -> None:
         self._add_entries(mapping)
         if type(mapping) is not dict:
@@ -327,6 +331,7 @@ _WALKERS: tuple[tuple[Any, ...], ...] = (
     (types.ModuleType, "_add_python_module"),
     (types.MethodType, "_add_parts", "__func__", "__self__"),
     ((staticmethod, classmethod), "_add_parts", "__func__"),
+    (weakref.ref, "_add_referent"),
     (property, "_add_parts", "fget"),
     (functools.partial, "_add_parts", "func", "args", "keywords"),
     ((functools.cached_property, functools.partialmethod), "_add_parts", "func"),

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from covey._aten.losses import REDUCTIONS
 from covey._library import lib
-from covey._recorder import Recorder, location, storage_of
+from covey._listener import Listener, location, storage_of, tensors_in
 
 # Each hands a tensor's values to Python or reaches into autograd, mostly without any op.
 _ESCAPES = frozenset(
@@ -24,8 +25,14 @@ _ESCAPES = frozenset(
     data_ptr storage untyped_storage register_hook register_post_accumulate_grad_hook retain_grad
     backward grad _grad grad_fn requires_grad_ detach_ _version""".split()  # noqa: SIM905
 )
+_READINGS = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
+# Each reads lengths from a tensor without any op.
+_MEASURING = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "ctc_loss"})
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 # Each reads the tensors in a list without any op.
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
+# TransformerEncoder asks this about a shortcut that it does not take while it is watched.
+_SHORTCUT_PROBE = "_nested_tensor_from_mask_left_aligned"
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 # An op whose operands' sizes multiply to less than this cannot have a very large result.
@@ -35,19 +42,20 @@ _WORTH_ASKING = 2**25  # bytes
 
 @dataclass(frozen=True)
 class Bound:
-    """What a loss requires of some elements of each row of one tensor of the batch."""
+    """What an op requires of some elements of each row of one tensor of the batch."""
 
     column: int
     elements: tuple[int, ...]  # flat positions within a row
     classes: int | None  # None for probabilities
     ignored: int | None
+    is_index: bool = False  # into an embedding, and not a label
 
 
 class OpWatcher(TorchDispatchMode):
     """Passes ops to the recorder, and notes what any engine needs to know of them."""
 
     def __init__(
-        self, recorder: Recorder, state: Sequence[Tensor], batch: Sequence[Any], bounds: list[Bound]
+        self, recorder: Listener, state: Sequence[Tensor], batch: Sequence[Any], bounds: list[Bound]
     ) -> None:
         TorchDispatchMode.__init__(self)
         self.recorder = recorder
@@ -73,7 +81,10 @@ class OpWatcher(TorchDispatchMode):
         name = func.overloadpacket.__name__
         with torch._C.DisableTorchFunction():
             _check_memory(func, args, kwargs)
-            for tensor in _written(func, name, args, kwargs):
+            written = _written(func, name, args, kwargs)
+            if written and self.recording:
+                self.recorder.expect_write(name, func, args, kwargs)
+            for tensor in written:
                 self._columns.pop(storage_of(tensor), None)
                 for number in self._numbers.get(storage_of(tensor), ()):
                     if number not in self.backups:
@@ -82,7 +93,9 @@ class OpWatcher(TorchDispatchMode):
                 self._require(args[1], args[0].shape[min(1, args[0].dim() - 1)], args[4])
             elif name == "binary_cross_entropy":
                 self._require(args[1], None, None)
-            if name == "as_strided_" and _changes_nothing(*args):
+            elif name == "embedding":
+                self._require(args[1], len(args[0]), None, is_index=True)
+            if name == _SHORTCUT_PROBE or (name == "as_strided_" and _changes_nothing(*args)):
                 return func(*args, **kwargs)
             result = func(*args, **kwargs)
             if name in ("_to_copy", "clone"):
@@ -90,7 +103,7 @@ class OpWatcher(TorchDispatchMode):
             if func.namespace != "aten":
                 self.recorder.refuse(f"{func}{location()} is not supported")
             elif self.recording:
-                self.recorder.record(name, _with_defaults(func, args), kwargs, result)
+                self.recorder.record(name, func, _with_defaults(func, args), kwargs, result)
         return result
 
     def _origin(self, tensor: Tensor) -> tuple[int, Tensor, Tensor] | None:
@@ -111,7 +124,9 @@ class OpWatcher(TorchDispatchMode):
             # The copy is kept alive, so that its address stays its own.
             self._columns[storage_of(copy)] = (*origin[:2], (copy, origin[2].flatten().clone()))
 
-    def _require(self, target: Tensor, classes: int | None, ignored: int | None) -> None:
+    def _require(
+        self, target: Tensor, classes: int | None, ignored: int | None, *, is_index: bool = False
+    ) -> None:
         origin = self._origin(target)
         if origin is None:
             return
@@ -119,7 +134,7 @@ class OpWatcher(TorchDispatchMode):
         positions = positions.unique()
         elements = (positions % leaf[0].numel()).unique()
         if len(positions) == len(elements) * len(leaf):  # the same in every row
-            self._bounds.append(Bound(column, tuple(elements.tolist()), classes, ignored))
+            self._bounds.append(Bound(column, tuple(elements.tolist()), classes, ignored, is_index))
 
 
 def _changes_nothing(tensor: Tensor, shape: Any, strides: Any, offset: Any = None) -> bool:
@@ -147,7 +162,7 @@ def _written(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
                 written.append(
                     args[position] if position < len(args) else kwargs.get(argument.name)
                 )
-    return [t for t in pytree.tree_leaves(written) if isinstance(t, Tensor)]
+    return tensors_in(written)
 
 
 def _check_memory(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -174,8 +189,17 @@ def _check_memory(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Non
 
 
 def _holds_tensors(arguments: Sequence[Any]) -> bool:
-    nested = [argument for argument in arguments if not isinstance(argument, Tensor)]
-    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(nested))
+    return bool(tensors_in([a for a in arguments if not isinstance(a, Tensor)]))
+
+
+def _reads_lengths(name: str, args: Sequence[Any]) -> bool:
+    if name in _RECURRENT:
+        return len(args) < 4 or not isinstance(args[3], bool)  # of a packed sequence
+    return name in _MEASURING or (name == "tensor_split" and len(tensors_in(args)) > 1)
+
+
+def _is_called_by(name: str) -> bool:
+    return sys._getframe(2).f_code.co_name == name
 
 
 class LossCall(NamedTuple):
@@ -188,7 +212,7 @@ class LossCall(NamedTuple):
 
 
 class FunctionWatcher(TorchFunctionMode):
-    """Sees the calls that emit no op, and keeps cross-entropy in one piece."""
+    """Sees the calls that emit no op, and keeps some functions in one piece."""
 
     def __init__(self, ops: OpWatcher) -> None:
         super().__init__()
@@ -202,31 +226,47 @@ class FunctionWatcher(TorchFunctionMode):
         name = shown = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             shown = getattr(func.__self__, "__name__", name)
-        if name in _ESCAPES or shown in _ESCAPES:
+        recorder = self._ops.recorder
+        is_harmless = name in _READINGS and recorder.is_constant(args[0])
+        if name == "__bool__" and not is_harmless and _is_called_by("_detect_is_causal_mask"):
+            return False  # so the mask is applied as it is, which gives the same
+        if (name in _ESCAPES or shown in _ESCAPES) and not is_harmless:
             what = "a branch on a tensor" if name == "__bool__" else f"Tensor.{shown}"
-            self._ops.recorder.refuse(f"{what}{location()} cannot be traced")
+            recorder.refuse(f"{what}{location()} cannot be traced")
         if name in _CONSTRUCTORS and _holds_tensors([*args, *kwargs.values()]):
-            self._ops.recorder.refuse(f"{name} of a list of tensors{location()} cannot be traced")
-        result = (
-            self._cross_entropy(args, kwargs) if func is F.cross_entropy else func(*args, **kwargs)
-        )
+            recorder.refuse(f"{name} of a list of tensors{location()} cannot be traced")
+        if _reads_lengths(name, args):
+            recorder.refuse(f"{name} with a tensor of lengths{location()} cannot be traced")
+        if name not in recorder.keeps_whole:
+            result = func(*args, **kwargs)
+        elif func is F.cross_entropy:
+            result = self._cross_entropy(args, kwargs)
+        else:
+            result = self._unrecorded(func, args, kwargs)
+            self._record(name, args, kwargs, result)
         if "reduction" in kwargs:
             self.losses.append(LossCall(result, func, args, kwargs))
         return result
 
-    def _cross_entropy(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        func = F.cross_entropy
+    def _unrecorded(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._ops.recording = False
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._ops.recording = True
+
+    def _record(self, name: str, args: Sequence[Any], kwargs: Any, result: Any) -> None:
+        with _disable_current_modes():  # or the rule's own ops would be recorded
+            self._ops.recorder.record(name, None, args, kwargs, result)
+
+    def _cross_entropy(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         bound = _CROSS_ENTROPY.bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
         if given["size_average"] is not None or given["reduce"] is not None:
-            return func(*args, **kwargs)
-        self._ops.recording = False
-        try:
-            result = func(*args, **kwargs)
-        finally:
-            self._ops.recording = True
+            return F.cross_entropy(*args, **kwargs)
+        result = self._unrecorded(F.cross_entropy, args, kwargs)
         given["reduction"] = REDUCTIONS.get(given["reduction"], REDUCTIONS["mean"])
         names = ("input", "target", "weight", "reduction", "ignore_index", "label_smoothing")
-        self._ops.recorder.record("cross_entropy_loss", [given[n] for n in names], {}, result)
+        self._record("cross_entropy_loss", [given[n] for n in names], {}, result)
         return result

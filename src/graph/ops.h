@@ -51,7 +51,7 @@ covey_value apply(covey_graph *graph, int function, covey_value a, covey_value b
 covey_value positions(covey_graph *graph, const covey_shape *shape, int axis);
 /* Whether float32 can count along the axis; if not, the graph has failed. */
 bool is_indexable(covey_graph *graph, const covey_shape *shape, int axis);
-/* Whether n is a member's state, or a view of it. */
+/* Whether n is a member's state, or a view of it, or begins with one. */
 bool is_weight(const covey_graph *graph, const node *n);
 bool is_number(const covey_graph *graph, covey_value value, float number);
 bool has_axis(covey_graph *graph, const char *name, covey_value x, int axis);

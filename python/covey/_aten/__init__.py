@@ -1,17 +1,16 @@
 """Translations of PyTorch's dispatcher ops into the graph's. Importing a file registers its own."""
 
-from covey._aten import layers, losses, maths, views
-from covey._aten.registry import EXACT_INTEGERS, RULES, Call, Kind, Unusable, check_dtypes
+from covey._aten import (  # noqa: F401
+    attention,
+    indexing,
+    layers,
+    losses,
+    maths,
+    noise,
+    recurrent,
+    reductions,
+)
+from covey._aten.registry import RULES, UNINITIALISED, Call, Kind, Unusable, check_dtypes
+from covey._aten.views import WRITERS
 
-__all__ = [
-    "EXACT_INTEGERS",
-    "RULES",
-    "Call",
-    "Kind",
-    "Unusable",
-    "check_dtypes",
-    "layers",
-    "losses",
-    "maths",
-    "views",
-]
+__all__ = ["RULES", "UNINITIALISED", "WRITERS", "Call", "Kind", "Unusable", "check_dtypes"]

@@ -1,4 +1,4 @@
-"""Matrix products, convolution, pooling and batch normalisation."""
+"""Matrix products, convolution, pooling and normalisation."""
 
 import functools
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ from covey._graph import Unsupported, Value
 from covey._library import Conv, Norm, Pool
 
 Ints = Sequence[int]
+
+_STATISTICS = Unusable("the statistics that a normalisation saves")
 
 
 @translates("mm bmm mv dot")
@@ -45,13 +47,18 @@ def _convolution(
     _output_padding: Ints,
     groups: int,
 ) -> Value:
-    if transposed or len(x.shape) > 4:
-        raise Unsupported("transposed" if transposed else "in three dimensions")
+    if len(x.shape) > 4:
+        raise Unsupported("in three dimensions")
     if len(x.shape) == 3:
         x, weight = (v.reshape((*v.shape[:2], 1, v.shape[2])) for v in (x, weight))
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     options = Conv(_pair(stride), _pair(padding), _pair(dilation), groups)
-    return call.graph.call("conv2d", x, weight, bias, options).reshape(call.shape)
+    if transposed:
+        size = (1, *call.shape[2:])[-2:]
+        y = call.graph.call("conv_transpose2d", x, weight, bias, options, *size)
+    else:
+        y = call.graph.call("conv2d", x, weight, bias, options)
+    return y.reshape(call.shape)
 
 
 def _pool(builder: str, call: Call, x: Value, options: Pool) -> Value:
@@ -123,5 +130,38 @@ def _batch_norm(
 ) -> list[Value | Unusable]:
     operands = (weight, bias, mean, variance, call.graph.value(momentum), call.graph.value(eps))
     options = Norm(*(value.id if value else 0 for value in operands), training)
-    statistics = Unusable("batch norm's saved statistics")
-    return [call.graph.call("batch_norm", x, options), statistics, statistics]
+    return [call.graph.call("batch_norm", x, options), _STATISTICS, _STATISTICS]
+
+
+def _standardized(x: Value, first_axis: int, eps: float) -> Value:
+    axes = (1 << len(x.shape)) - (1 << first_axis)
+    return x.graph.call("standardize", x, axes, x.graph.value(eps))
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> list[Value | Unusable]:
+    x = x * weight if weight else x
+    return [x + bias if bias else x, _STATISTICS, _STATISTICS]
+
+
+@translates("native_layer_norm")
+def _layer_norm(
+    call: Call, x: Value, shape: Ints, weight: Value | None, bias: Value | None, eps: float
+) -> list[Value | Unusable]:
+    return _affine(_standardized(x, len(x.shape) - len(shape), eps), weight, bias)
+
+
+@translates("native_group_norm")
+def _group_norm(
+    call: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    rows: int,
+    channels: int,
+    _pixels: int,
+    groups: int,
+    eps: float,
+) -> list[Value | Unusable]:
+    x = _standardized(x.reshape((rows, groups, channels // groups, *x.shape[2:])), 2, eps)
+    weight, bias = (v and v.along(1, len(call.shape)) for v in (weight, bias))
+    return _affine(x.reshape(call.shape), weight, bias)

@@ -1,8 +1,8 @@
-"""Element-wise arithmetic, activations and reductions."""
+"""Element-wise arithmetic and activations."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,9 +10,8 @@ import torch
 
 from covey._aten.registry import Call, Kind, Unusable, translates
 from covey._graph import Operand, Unsupported, Value
+from covey._integers import WIDE
 from covey._library import Function, Reduction
-
-Dims = int | Sequence[int] | None
 
 
 def _unary(function: Function, call: Call, x: Value) -> Value:
@@ -23,11 +22,52 @@ def _binary(function: Function, call: Call, a: Operand, b: Operand) -> Value:
     return call.graph.binary(function, a, b)
 
 
-_UNARY = "neg abs sqrt exp log log1p sin cos relu silu tanh sigmoid trunc"
+_UNARY = "sqrt exp expm1 log log1p sin cos atan erf silu tanh sigmoid trunc round"
 for _name in _UNARY.split():
     translates(_name)(functools.partial(_unary, Function[_name.upper()]))
+for _name in ("neg", "abs", "relu"):
+    translates(_name, Kind.WHOLE)(functools.partial(_unary, Function[_name.upper()]))
 for _name in ("mul", "maximum", "minimum"):
-    translates(_name)(functools.partial(_binary, Function[_name.upper()]))
+    translates(_name, Kind.WHOLE)(functools.partial(_binary, Function[_name.upper()]))
+
+
+def _floor(x: Value) -> Value:
+    whole = x.map(Function.TRUNC)
+    return whole - (x < whole)
+
+
+def _hard_gate(x: Value) -> Value:
+    return _bounded(x + 3, 0, 6, inclusive=False) / 6
+
+
+def _flat(x: Value) -> Value:
+    """Zeros, through which x gets a gradient of zero and not none."""
+    return x.graph.where(x.graph.value(0), x, 0)
+
+
+def _sinh(x: Value) -> Value:
+    return (x.map(Function.EXPM1) - (-x).map(Function.EXPM1)) / 2
+
+
+_FORMULAS: dict[str, Callable[[Value], Value]] = {
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "frac": lambda x: x - x.map(Function.TRUNC),
+    "sign": lambda x: (x > 0) - (x < 0) + _flat(x),
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / x.map(Function.SQRT),
+    "exp2": lambda x: (x * math.log(2)).map(Function.EXP),
+    "log2": lambda x: x.map(Function.LOG) / math.log(2),
+    "log10": lambda x: x.map(Function.LOG) / math.log(10),
+    "tan": lambda x: x.map(Function.SIN) / x.map(Function.COS),
+    "sinh": _sinh,
+    "cosh": lambda x: (x.map(Function.EXP) + (-x).map(Function.EXP)) / 2,
+    "mish": lambda x: x * x.map(Function.SOFTPLUS).map(Function.TANH),
+    "hardsigmoid": _hard_gate,
+    "hardswish": lambda x: x * _hard_gate(x),
+}
+for _name, _formula in _FORMULAS.items():
+    translates(_name)(functools.partial(lambda formula, call, x: formula(x), _formula))
 
 _COMPARISONS: dict[str, Callable[[Call, Value, Operand], Value]] = {
     "lt": lambda call, a, b: a < b,
@@ -39,6 +79,9 @@ _COMPARISONS: dict[str, Callable[[Call, Value, Operand], Value]] = {
 }
 for _name, _comparison in _COMPARISONS.items():
     translates(_name, Kind.COMPARISON)(_comparison)
+translates("isnan", Kind.COMPARISON)(lambda call, a: 1 - a.equals(a))
+translates("isinf", Kind.COMPARISON)(lambda call, a: a.map(Function.ABS).equals(math.inf))
+translates("logical_xor bitwise_xor", Kind.LOGIC)(_COMPARISONS["ne"])
 translates("logical_not bitwise_not", Kind.LOGIC)(lambda call, a: 1 - a)
 translates("logical_and bitwise_and", Kind.LOGIC)(functools.partial(_binary, Function.MUL))
 translates("logical_or bitwise_or", Kind.LOGIC)(functools.partial(_binary, Function.MAXIMUM))
@@ -48,36 +91,78 @@ def _scaled(x: Operand, factor: float) -> Operand:
     return x if factor == 1 else x * factor
 
 
-@translates("add")
+@translates("add", Kind.WHOLE)
 def _add(call: Call, a: Operand, b: Operand, alpha: float = 1) -> Value:
-    return call.graph.value(a) + _scaled(b, alpha)
+    total = call.graph.value(a) + _scaled(b, alpha)
+    return total > 0 if call.dtype == torch.bool else total
 
 
-@translates("sub")
+@translates("sub", Kind.WHOLE)
 def _sub(call: Call, a: Operand, b: Operand, alpha: float = 1) -> Value:
     return call.graph.value(a) - _scaled(b, alpha)
 
 
-@translates("rsub")
+@translates("rsub", Kind.WHOLE)
 def _rsub(call: Call, a: Operand, b: Operand, alpha: float = 1) -> Value:
     return _sub(call, b, a, alpha)
 
 
-@translates("div")
+@translates("div", Kind.WHOLE)
 def _div(call: Call, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return _floor_divide(call, call.graph.value(a), b)
     if rounding_mode is not None:
-        raise Unsupported("with rounding")
+        raise Unsupported("rounding towards zero")
     return call.graph.value(a) / b
 
 
-@translates("reciprocal")
-def _reciprocal(call: Call, x: Value) -> Value:
-    return 1 / x
+@translates("floor_divide", Kind.WHOLE)
+def _floor_divide(call: Call, a: Value, b: Operand) -> Value:
+    if call.dtype not in WIDE or isinstance(b, Value):
+        raise Unsupported("other than of integers by a number")
+    return _floor(a / b)
 
 
-@translates("rsqrt")
-def _rsqrt(call: Call, x: Value) -> Value:
-    return 1 / x.map(Function.SQRT)
+@translates("remainder", Kind.WHOLE)
+def _remainder(call: Call, a: Value, b: Operand) -> Value:
+    return a - _floor_divide(call, a, b) * b
+
+
+@translates("addcmul")
+def _addcmul(call: Call, x: Value, a: Value, b: Value, *, value: float = 1) -> Value:
+    return x + _scaled(a * b, value)
+
+
+@translates("addcdiv")
+def _addcdiv(call: Call, x: Value, a: Value, b: Value, *, value: float = 1) -> Value:
+    return x + _scaled(a / b, value)
+
+
+@translates("lerp")
+def _lerp(call: Call, start: Value, end: Value, weight: Operand) -> Value:
+    return start + (end - start) * weight
+
+
+@translates("logaddexp")
+def _logaddexp(call: Call, a: Value, b: Value) -> Value:
+    pair = call.graph.cat([v.expand(call.shape).reshape((1, *call.shape)) for v in (a, b)], 0)
+    return pair.reduce(Reduction.LOG_SUM_EXP, 0).reshape(call.shape)
+
+
+@translates("xlogy")
+def _xlogy(call: Call, x: Operand, y: Operand) -> Value:
+    x, y = call.graph.value(x), call.graph.value(y)
+    return x * call.graph.where(x.equals(0) * (y <= 0), 1, y).map(Function.LOG)
+
+
+@translates("nan_to_num")
+def _nan_to_num(
+    call: Call, x: Value, nan: float | None = None, high: Any = None, low: Any = None
+) -> Value:
+    largest = torch.finfo(torch.float32).max
+    x = call.graph.where(x.equals(x), x, nan or 0)
+    x = call.graph.where(x.equals(math.inf), largest if high is None else high, x)
+    return call.graph.where(x.equals(-math.inf), -largest if low is None else low, x)
 
 
 @translates("pow")
@@ -89,23 +174,24 @@ def _pow(call: Call, base: Operand, exponent: Operand) -> Value:
     return call.graph.binary(Function.POW, base, exponent)
 
 
-@translates("where")
+@translates("where", Kind.WHOLE)
 def _where(call: Call, condition: Value, yes: Operand, no: Operand) -> Value:
     return call.graph.where(condition, yes, no)
 
 
-@translates("masked_fill")
+@translates("masked_fill", Kind.WHOLE)
 def _masked_fill(call: Call, x: Value, mask: Value, value: Operand) -> Value:
-    return call.graph.where(mask, value, x)
+    return call.graph.where(mask, value if isinstance(value, Value) else call.number(value), x)
 
 
 @functools.cache
-def _passes_gradient_at_bound(clamp: str) -> bool:
-    """PyTorch's releases differ on this, and a ReLU's zeros often lie just there."""
+def _share_at_bound(clamp: str, takes_tensors: bool) -> float:
+    """Of the gradient. PyTorch's releases differ on this, and a ReLU's zeros often lie there."""
 
-    def probe() -> bool:
+    def probe() -> float:
         x = torch.zeros((), requires_grad=True)
-        return bool(torch.autograd.grad(getattr(torch, clamp)(x, 0.0), x)[0])
+        bound = torch.zeros(1) if takes_tensors else 0.0
+        return float(torch.autograd.grad(getattr(torch, clamp)(x, bound), x)[0])
 
     # On another thread, because autograd is switched off inside a dispatch mode.
     with ThreadPoolExecutor(1) as pool:
@@ -113,8 +199,6 @@ def _passes_gradient_at_bound(clamp: str) -> bool:
 
 
 def _bounded(x: Value, low: Operand | None, high: Operand | None, *, inclusive: bool) -> Value:
-    if isinstance(low, Value) or isinstance(high, Value):
-        raise Unsupported("with tensors as bounds")
     if low is not None:
         x = x.graph.where(x < low if inclusive else x <= low, low, x)
     if high is not None:
@@ -122,19 +206,51 @@ def _bounded(x: Value, low: Operand | None, high: Operand | None, *, inclusive: 
     return x
 
 
-@translates("clamp")
+def _clamped(clamp: str, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    share = _share_at_bound(clamp, isinstance(low, Value) or isinstance(high, Value))
+    if share != 0.5:
+        return _bounded(x, low, high, inclusive=bool(share))
+    x = x if low is None else x.graph.binary(Function.MAXIMUM, x, low)
+    return x if high is None else x.graph.binary(Function.MINIMUM, x, high)
+
+
+@translates("clamp", Kind.WHOLE)
 def _clamp(call: Call, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
-    return _bounded(x, low, high, inclusive=_passes_gradient_at_bound("clamp"))
+    return _clamped("clamp", x, low, high)
 
 
-@translates("clamp_min")
+@translates("clamp_min", Kind.WHOLE)
 def _clamp_min(call: Call, x: Value, low: Operand) -> Value:
-    return _bounded(x, low, None, inclusive=_passes_gradient_at_bound("clamp_min"))
+    return _clamped("clamp_min", x, low, None)
 
 
-@translates("clamp_max")
+@translates("clamp_max", Kind.WHOLE)
 def _clamp_max(call: Call, x: Value, high: Operand) -> Value:
-    return _bounded(x, None, high, inclusive=_passes_gradient_at_bound("clamp_max"))
+    return _clamped("clamp_max", x, None, high)
+
+
+@translates("threshold")
+def _threshold(call: Call, x: Value, threshold: float, value: float) -> Value:
+    return call.graph.where(x <= threshold, value, x)
+
+
+@translates("elu")
+def _elu(call: Call, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    positive = x > 0
+    # Zeroed first, or a large x would overflow in the branch that is not taken.
+    fall = (call.graph.where(positive, 0, x) * input_scale).map(Function.EXPM1)
+    return call.graph.where(positive, x * scale, fall * (alpha * scale))
+
+
+@translates("celu")
+def _celu(call: Call, x: Value, alpha: float = 1) -> Value:
+    return _elu(call, x, alpha, 1, 1 / alpha)
+
+
+@translates("glu")
+def _glu(call: Call, x: Value, dim: int = -1) -> Value:
+    half = call.shape[dim]
+    return x.slice(dim, 0, half) * x.slice(dim, half, half).map(Function.SIGMOID)
 
 
 @translates("hardtanh")
@@ -161,88 +277,3 @@ def _softplus(call: Call, x: Value, beta: float = 1, threshold: float = 20) -> V
 @translates("log_sigmoid_forward")
 def _log_sigmoid(call: Call, x: Value) -> list[Value | Unusable]:
     return [-(-x).map(Function.SOFTPLUS), Unusable("a scratch tensor")]
-
-
-@translates("_softmax")
-def _softmax(call: Call, x: Value, dim: int, _half_to_float: bool) -> Value:
-    return call.graph.call("softmax", x, x.axis(dim))
-
-
-@translates("_log_softmax")
-def _log_softmax(call: Call, x: Value, dim: int, _half_to_float: bool) -> Value:
-    return call.graph.call("log_softmax", x, x.axis(dim))
-
-
-def _reduce(
-    reduction: Reduction,
-    call: Call,
-    x: Value,
-    dim: Dims = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-) -> Value:
-    return x.reduce(reduction, dim).reshape(call.shape)
-
-
-translates("sum", Kind.COUNT)(functools.partial(_reduce, Reduction.SUM))
-translates("mean")(functools.partial(_reduce, Reduction.MEAN))
-translates("prod")(functools.partial(_reduce, Reduction.PRODUCT))
-translates("amax")(functools.partial(_reduce, Reduction.MAX))
-translates("logsumexp")(functools.partial(_reduce, Reduction.LOG_SUM_EXP))
-
-
-@translates("amin")
-def _amin(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return -_reduce(Reduction.MAX, call, -x, dim)
-
-
-@translates("max")
-def _max(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Any]:
-    if dim is None:
-        return [_reduce(Reduction.MAX, call, x)]
-    return [_reduce(Reduction.MAX_FIRST, call, x, dim), Unusable("the indices of max or min")]
-
-
-@translates("min")
-def _min(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Any]:
-    values, *indices = _max(call, -x, dim)
-    return [-values, *indices]
-
-
-def _deviations(call: Call, x: Value, dim: Dims, correction: float | None) -> tuple[Value, float]:
-    count = math.prod(x.shape) // math.prod(call.shape) - (1 if correction is None else correction)
-    return x - x.reduce(Reduction.MEAN, dim), max(0, count)
-
-
-@translates("var")
-def _var(
-    call: Call, x: Value, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
-) -> Value:
-    deviations, count = _deviations(call, x, dim, correction)
-    return _reduce(Reduction.SUM, call, deviations * deviations, dim) / count
-
-
-@translates("std")
-def _std(
-    call: Call, x: Value, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
-) -> Value:
-    deviations, count = _deviations(call, x, dim, correction)
-    return _reduce(Reduction.NORM, call, deviations, dim) / math.sqrt(count)
-
-
-@translates("linalg_vector_norm")
-def _norm(
-    call: Call,
-    x: Value,
-    order: float = 2,
-    dim: Dims = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-) -> Value:
-    if order == 2:
-        return _reduce(Reduction.NORM, call, x, dim)
-    if order not in (1, math.inf):
-        raise Unsupported(f"of order {order}")
-    return _reduce(Reduction.SUM if order == 1 else Reduction.MAX, call, x.map(Function.ABS), dim)

@@ -7,24 +7,31 @@ from typing import Any, TypeVar
 
 import torch
 
-from covey._graph import Graph, Unsupported
-
-EXACT_INTEGERS = 2**24
+from covey._graph import Graph, Unsupported, Value
+from covey._integers import EXACT_INTEGERS, WIDE
 
 _SMALL = {torch.bool, torch.uint8}
-_WIDENINGS = {(torch.bool, torch.uint8), (torch.int32, torch.int64), (torch.float32, torch.int64)}
-_WIDENINGS |= {(small, wide) for small in _SMALL for wide in (torch.int32, torch.int64)}
+_CASTS = {(torch.bool, torch.uint8), (torch.float32, torch.int64), (torch.float32, torch.bool)}
+_CASTS |= {(whole, to) for whole in (*_SMALL, *WIDE) for to in (*WIDE, torch.bool)}
 
 
 class Kind(enum.Enum):
     ARITHMETIC = enum.auto()  # gives float32
+    WHOLE = enum.auto()  # arithmetic that is also right for small integers
     MOVE = enum.auto()  # rearranges values of any dtype
-    FACTORY = enum.auto()  # reads no more than a shape, and gets its tensors as they are
-    EMPTY = enum.auto()  # a factory of any dtype
+    LOOKUP = enum.auto()  # picks from its first operand's values, or mixes them with a number
+    POSITION = enum.auto()  # gives indices
     CAST = enum.auto()
     COMPARISON = enum.auto()
     LOGIC = enum.auto()  # on booleans
-    COUNT = enum.auto()  # arithmetic, or a sum of booleans
+    # These take no more than a shape from their first tensor, so they get tensors as they are.
+    FILL = enum.auto()
+    EMPTY = enum.auto()
+    RANDOM = enum.auto()
+
+    @property
+    def is_lazy(self) -> bool:
+        return self in (Kind.FILL, Kind.EMPTY, Kind.RANDOM)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,22 @@ class Call:
     graph: Graph
     shapes: Sequence[tuple[int, ...]]  # of the results that PyTorch gave
     dtype: torch.dtype  # of the first
+    op: Any
+    given: Sequence[Any]  # the arguments as PyTorch had them
+    value_of: Callable[[torch.Tensor], Value]
+
+    def number(self, number: float) -> float:
+        """As the result's dtype holds it."""
+        return (
+            bool(number)
+            if self.dtype == torch.bool
+            else int(number)
+            if self.dtype in WIDE
+            else number
+        )
+
+    def operand(self, argument: Any) -> Any:
+        return self.value_of(argument) if isinstance(argument, torch.Tensor) else argument
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,6 +68,9 @@ class Unusable:
     """Stands for a result that the graph does not have, which matters only if it is read."""
 
     what: str
+
+
+UNINITIALISED = Unusable("uninitialised memory")
 
 
 @dataclass(frozen=True)
@@ -72,24 +98,30 @@ def translates(names: str, kind: Kind = Kind.ARITHMETIC) -> Callable[[Translatio
     return register
 
 
+def can_cast(source: torch.dtype, result: torch.dtype) -> bool:
+    return result in (torch.float32, source) or (source, result) in _CASTS
+
+
 def check_dtypes(kind: Kind, arguments: Sequence[Any], result: torch.dtype) -> None:
     """Every value is held as float32, which is exact for integers only up to 2 ** 24."""
     dtypes = [a.dtype for a in arguments if isinstance(a, torch.Tensor)]
     if kind is Kind.MOVE:
         fits = all(dtype == result for dtype in dtypes)
-    elif kind in (Kind.FACTORY, Kind.EMPTY):
-        fits = kind is Kind.EMPTY or result in (torch.float32, torch.bool)
+    elif kind is Kind.EMPTY:
+        fits = True
+    elif kind in (Kind.LOOKUP, Kind.FILL):
+        fits = result in (torch.float32, torch.bool, *WIDE)
+    elif kind is Kind.POSITION:
+        fits = dtypes[0] != torch.float64
     elif kind is Kind.CAST:
-        fits = result in (torch.float32, dtypes[0]) or (dtypes[0], result) in _WIDENINGS
+        fits = can_cast(dtypes[0], result)
     elif kind is Kind.LOGIC:
         fits = {result, *dtypes} == {torch.bool}
     elif kind is Kind.COMPARISON:
-        with_small_number = len(dtypes) == 1 and abs(arguments[1]) < EXACT_INTEGERS
-        fits = set(dtypes) <= {torch.float32, *_SMALL} or (
-            with_small_number and not dtypes[0].is_floating_point
-        )
+        is_small = len(dtypes) == len(arguments) or abs(arguments[1]) < EXACT_INTEGERS
+        fits = torch.float64 not in dtypes and (is_small or dtypes[0] not in WIDE)
     else:
-        fits = result == torch.float32 or (kind is Kind.COUNT and dtypes == [torch.bool])
+        fits = result == torch.float32 or (kind is Kind.WHOLE and result in (*WIDE, torch.bool))
     if not fits:
         odd = next((d for d in (result, *dtypes) if d not in (torch.float32, torch.bool)), result)
         raise Unsupported(f"in {odd}")

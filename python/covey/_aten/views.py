@@ -1,12 +1,13 @@
 """Ops that make, rearrange or convert values."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from covey._aten.registry import Call, Kind, Unusable, translates
+from covey._aten.registry import UNINITIALISED, Call, Kind, Unusable, can_cast, translates
 from covey._graph import Unsupported, Value
 from covey._library import Function
 
@@ -55,7 +56,7 @@ def _select(call: Call, x: Value, dim: int, index: int) -> Value:
     return x.slice(dim, index % x.shape[dim], 1).reshape(call.shape)
 
 
-@translates("split split_with_sizes unsafe_split", Kind.MOVE)
+@translates("split split_with_sizes unsafe_split unsafe_split_with_sizes", Kind.MOVE)
 def _split(call: Call, x: Value, _sizes: Any, dim: int = 0) -> list[Value]:
     sizes = [shape[dim] for shape in call.shapes]
     starts = itertools.accumulate(sizes, initial=0)
@@ -72,6 +73,17 @@ def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     for dim in dims:
         x = x.slice(dim, x.shape[dim] - 1, x.shape[dim], -1)
     return x
+
+
+@translates("roll", Kind.MOVE)
+def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    x = x if dims else x.along(0, 1)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = x.shape[dim]
+        if moved := shift % size:
+            parts = [x.slice(dim, size - moved, moved), x.slice(dim, 0, size - moved)]
+            x = call.graph.cat(parts, x.axis(dim))
+    return x.reshape(call.shape)
 
 
 @translates("cat", Kind.MOVE)
@@ -97,8 +109,22 @@ def _repeat(call: Call, x: Value, repeats: Sequence[int]) -> Value:
     return x
 
 
-@translates("constant_pad_nd")
+@translates("pixel_shuffle", Kind.MOVE)
+def _pixel_shuffle(call: Call, x: Value, factor: int) -> Value:
+    planes = math.prod(call.shape[:-2])
+    x = x.reshape((planes, factor, factor, *x.shape[-2:]))
+    return x.permute((0, 3, 1, 4, 2)).reshape(call.shape)
+
+
+@translates("pixel_unshuffle", Kind.MOVE)
+def _pixel_unshuffle(call: Call, x: Value, factor: int) -> Value:
+    x = x.reshape((math.prod(x.shape[:-2]), call.shape[-2], factor, call.shape[-1], factor))
+    return x.permute((0, 2, 4, 1, 3)).reshape(call.shape)
+
+
+@translates("constant_pad_nd", Kind.LOOKUP)
 def _pad(call: Call, x: Value, pads: Sequence[int], value: float = 0) -> Value:
+    value = call.number(value)
     for axis, before, after in zip(
         reversed(range(len(x.shape))), pads[::2], pads[1::2], strict=False
     ):
@@ -116,37 +142,61 @@ def _pad(call: Call, x: Value, pads: Sequence[int], value: float = 0) -> Value:
 
 @translates("_to_copy", Kind.CAST)
 def _cast(call: Call, x: Value, **_placement: Any) -> Value:
-    return x if call.dtype.is_floating_point else x.map(Function.TRUNC).detach()
+    return _converted(x, call.given[0].dtype, call.dtype)
+
+
+def _converted(x: Value, source: torch.dtype, result: torch.dtype) -> Value:
+    if not can_cast(source, result):
+        raise Unsupported(f"from {source} to {result}")
+    if result == torch.bool:
+        return 1 - x.equals(0)
+    is_cut = source.is_floating_point and not result.is_floating_point
+    return x.map(Function.TRUNC).detach() if is_cut else x
 
 
 @translates("empty empty_like new_empty", Kind.EMPTY)
 def _empty(call: Call, *_sizes: Any, **_placement: Any) -> Unusable:
-    return Unusable("uninitialised memory")
+    return UNINITIALISED
 
 
-def _filled(call: Call, value: float) -> Value:
-    return call.graph.value(bool(value) if call.dtype == torch.bool else value).expand(call.shape)
+@translates("copy fill zero", Kind.FILL)
+def _fill(call: Call, _target: Any, source: Any = 0, _non_blocking: bool = False) -> Value:
+    if not isinstance(source, torch.Tensor):
+        return call.graph.value(call.number(source)).expand(call.shape)
+    return _converted(call.value_of(source), source.dtype, call.dtype).expand(call.shape)
 
 
-@translates("zeros zeros_like new_zeros zero", Kind.FACTORY)
-def _zeros(call: Call, *_sizes: Any, **_placement: Any) -> Value:
-    return _filled(call, 0)
+def _write_slice(
+    whole: Value,
+    part: Value,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Value:
+    axis, size = whole.axis(dim), whole.shape[dim]
+    kept = range(size)[start:end:step]
+    if step == 1:
+        before = [whole.slice(axis, 0, kept.start)] if kept.start else []
+        after = [whole.slice(axis, kept.stop, size - kept.stop)] if kept.stop < size else []
+        return whole.graph.cat([*before, part, *after], axis)
+    sources = torch.arange(size)
+    sources[list(kept)] = size + torch.arange(len(kept))
+    return whole.graph.cat([whole, part], axis).take(axis, whole.graph.constant(sources))
 
 
-@translates("ones ones_like new_ones", Kind.FACTORY)
-def _ones(call: Call, *_sizes: Any, **_placement: Any) -> Value:
-    return _filled(call, 1)
+def _write_entry(whole: Value, part: Value, dim: int, index: int) -> Value:
+    shape, index = list(whole.shape), index % whole.shape[dim]
+    shape[dim] = 1
+    return _write_slice(whole, part.reshape(shape), dim, index, index + 1)
 
 
-@translates("full full_like new_full fill scalar_tensor", Kind.FACTORY)
-def _full(call: Call, *sizes_and_value: Any, **_placement: Any) -> Value:
-    if isinstance(sizes_and_value[-1], torch.Tensor):
-        raise Unsupported("from a tensor")
-    return _filled(call, sizes_and_value[-1])
-
-
-@translates("bernoulli", Kind.FACTORY)
-def _bernoulli(call: Call, _like: Any, p: Any = None, *, generator: Any = None) -> Value:
-    if generator is not None or not isinstance(p, int | float):
-        raise Unsupported("with a generator, or a tensor of probabilities")
-    return call.graph.bernoulli(call.shape, p)
+# For views that can be assigned to: the whole's new value, from its old one, the view's new one,
+# and the view's arguments.
+WRITERS: dict[str, Callable[..., Value]] = {
+    "slice": _write_slice,
+    "select": _write_entry,
+    **dict.fromkeys(
+        ("view", "alias", "squeeze", "unsqueeze"), lambda whole, part, *_: part.reshape(whole.shape)
+    ),
+}

@@ -65,7 +65,7 @@ bool is_number(const covey_graph *graph, covey_value value, float number)
 
 bool is_weight(const covey_graph *graph, const node *n)
 {
-    while (n->op->kind == KIND_VIEW)
+    while (n->op->kind == KIND_VIEW || n->op == &op_cat)
         n = input_of(graph, n, 0);
     return n->op == &op_state;
 }
