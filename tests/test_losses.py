@@ -76,7 +76,7 @@ def test_nll(loss):
         nn.BCEWithLogitsLoss(),
         nn.BCEWithLogitsLoss(WEIGHT, reduction="sum", pos_weight=WEIGHT.flip(0)),
     ],
-    ids=str,
+    ids=lambda loss: getattr(loss, "__name__", str(loss)),
 )
 def test_element_losses(loss):
     check(loss, torch.rand(ROWS, 3) * (1 if "BCE" in str(loss) else 3))

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from covey._devices import place
 from covey._each import Each, spread, spread_numbers
 from covey._member import Member
 from covey._sharing import check_ownership
@@ -25,10 +26,8 @@ def whole_number(value: Any, name: str, least: int) -> int:
 
 
 def check_engine(engine: Any) -> None:
-    if engine == "vmap":
-        raise ValueError('engine="vmap" is not in this release; use "auto", "native" or "loop"')
-    if engine not in ("auto", "native", "loop"):
-        raise ValueError(f'engine must be "auto", "native" or "loop", not {engine!r}')
+    if engine not in ("auto", "native", "vmap", "loop"):
+        raise ValueError(f'engine must be "auto", "native", "vmap" or "loop", not {engine!r}')
 
 
 def check_metrics(metrics: Any) -> Mapping[str, Any]:
@@ -88,29 +87,6 @@ def _check_member(member: Member, trains: bool) -> None:
         raise ValueError(f'{who}: ReduceLROnPlateau needs schedule="epoch"')
 
 
-def _devices(devices: Any, count: int) -> list[torch.device]:
-    if isinstance(devices, str) and devices == "cuda":
-        devices = [f"cuda:{index}" for index in range(max(1, torch.cuda.device_count()))]
-    if isinstance(devices, list | tuple):
-        if not devices:
-            raise ValueError("devices is empty")
-        devices = Each(tuple(devices[index % len(devices)] for index in range(count)))
-    chosen = [torch.device(device) for device in spread(devices, count, "devices")]
-    for device in chosen:
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            raise ValueError(
-                f"devices names {device}, but {torch.cuda.device_count()} GPUs are visible"
-            )
-    return chosen
-
-
-def _move(member: Member, device: torch.device) -> None:
-    if any(t.device != device for t in member.model.state_dict().values() if isinstance(t, Tensor)):
-        member.model.to(device)
-        if member.optimizer is not None:  # loading moves state to where its parameters are
-            member.optimizer.load_state_dict(member.optimizer.state_dict())
-
-
 def make_members(
     models: Any,
     optimizers: Any,
@@ -153,6 +129,5 @@ def make_members(
         _check_member(member, trains=optimizers is not None)
     check_ownership(members)
     if devices is not None:
-        for member, device in zip(members, _devices(devices, count), strict=True):
-            _move(member, device)
+        place(members, devices)
     return members

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey import _optimizers as optimizers
 from covey._data import Block
 from covey._library import Column, Dtype, Feed, Shape, State, array
 from covey._plan import Plan
@@ -57,15 +58,11 @@ class Binding:
         self.states = (State * len(trace.graph.slots))()
         self._held: list[Any] = []  # so that no memory is freed under the C threads
         self._repacked: list[tuple[Tensor, Tensor]] = []
-        self._written: list[Tensor] = []
+        self.written: list[Tensor] = []
         self._new_state: list[tuple[Any, Tensor, str, Tensor]] = []
-        self._counters = [(tensors[number], step) for number, step in trace.counters.items()]
+        self.counters = [(tensors[number], step) for number, step in trace.counters.items()]
         self.is_in_place = True
-        groups = {
-            id(parameter): number
-            for number, group in enumerate(optimizer.param_groups if optimizer else ())
-            for parameter in group["params"]
-        }
+        groups = optimizers.group_numbers(optimizer)
         for state, slot, trained in zip(self.states, trace.graph.slots, plan.trained, strict=True):
             if isinstance(slot, ctypes.c_float):
                 state.data = ctypes.addressof(slot)
@@ -74,7 +71,7 @@ class Binding:
             written = trained or (isinstance(slot, int) and slot in trace.written)
             state.data = self._lend(tensor, written)
             if written:
-                self._written.append(tensor)
+                self.written.append(tensor)
             if trained:
                 state.group = groups[id(tensor)]
                 self._lend_state(state, optimizer, tensor, names[state.group])
@@ -89,26 +86,22 @@ class Binding:
         return tensor.data_ptr()
 
     def _lend_state(self, state: State, optimizer: Any, parameter: Tensor, names: Any) -> None:
-        known = optimizer.state.get(parameter, {})
         for field, name in names:
-            shape = () if name == "step" else parameter.shape
-            value = known.get(name)
-            if name == "step" and isinstance(value, int | float):
-                value = known[name] = torch.tensor(float(value), dtype=torch.float32)
-            if value is None:
-                value = (
-                    parameter.new_zeros(()) if name == "step" else torch.zeros_like(parameter.data)
-                )
+            value, is_new = optimizers.state_tensor(optimizer, parameter, name)
+            if is_new:
                 self._new_state.append((optimizer, parameter, name, value))
-            elif not isinstance(value, Tensor) or value.shape != shape:
-                raise ValueError(
-                    f"its optimizer's {name} does not fit a parameter of shape "
-                    f"{list(parameter.shape)}"
-                )
             setattr(state, field, self._lend(value, True))
         if names and not state.updates:  # SGD only needs to know whether its buffer is new
-            self._held.append(ctypes.c_float(known.get("momentum_buffer") is not None))
+            self._held.append(
+                ctypes.c_float(
+                    optimizer.state.get(parameter, {}).get("momentum_buffer") is not None
+                )
+            )
             state.updates = ctypes.addressof(self._held[-1])
+
+    def count(self, steps: int) -> None:
+        for counter, step in self.counters:
+            counter.add_(step * steps)
 
     def settle(self, steps: int) -> None:
         """Makes the user's objects show the steps that were taken."""
@@ -119,8 +112,7 @@ class Binding:
         for optimizer, parameter, name, value in self._new_state:
             optimizer.state[parameter][name] = value
         self._new_state.clear()
-        for counter, step in self._counters:
-            counter.add_(step * steps)
+        self.count(steps)
         # So that autograd notices if a graph that saved the old values is used.
-        if self._written:
-            torch.autograd.graph.increment_version(self._written)
+        if self.written:
+            torch.autograd.graph.increment_version(self.written)

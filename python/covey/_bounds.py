@@ -3,28 +3,31 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from covey._data import Block
 from covey._member import Member
-from covey._watch import Bound
+from covey._watch import Bound, outside
 
 
-def check_bounds(member: Member, block: Block, bounds: Iterable[Bound], done: set[Any]) -> None:
+def check_bounds(
+    member: Member, block: Block, bounds: Iterable[Bound], done: dict[Any, Any]
+) -> None:
     """Looks at all of the block's rows, once for all members that ask the same in `done`."""
     for bound in bounds:
         column = block.columns[bound.column]
         key = (id(column), id(block.rows), bound.elements, bound.classes, bound.ignored)
         if key in done:
             continue
-        done.add(key)
+        done[key] = True
         values = column if block.rows is None else column[block.rows]
         values = values.reshape(len(values), -1)
+        low, high = map(float, torch.aminmax(values))
+        if low >= 0 and high <= (1 if bound.classes is None else bound.classes - 1):
+            continue
         if len(bound.elements) < values.shape[1]:
             values = values[:, list(bound.elements)]
-        if bound.classes is None:
-            bad = ~((values >= 0) & (values <= 1))
-        else:
-            values = values.long()
-            bad = ((values < 0) | (values >= bound.classes)) & (values != bound.ignored)
+        bad = outside(values, bound.classes, bound.ignored)
         if bad.any():
             row, element = bad.nonzero()[0].tolist()
             value = values[row, element].item()
@@ -33,6 +36,6 @@ def check_bounds(member: Member, block: Block, bounds: Iterable[Bound], done: se
             problem = (
                 f"target {value:g}{where} is out of the range 0 to 1"
                 if bound.classes is None
-                else f"{noun} {value}{where} is out of range for {bound.classes} {unit}"
+                else f"{noun} {int(value)}{where} is out of range for {bound.classes} {unit}"
             )
             raise ValueError(f"member {member.index}: {problem}")

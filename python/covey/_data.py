@@ -1,4 +1,4 @@
-"""Blocks: runs of batches of one shape, as both engines take them."""
+"""Blocks: runs of batches of one shape, as all engines take them."""
 
 import functools
 import warnings
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from covey._library import check, lib
+from covey._recent import Key
 
 
 def as_tensor(value: Any, float_dtype: torch.dtype) -> Any:
@@ -66,10 +67,10 @@ class Block:
     is_fixed: bool = False  # whether the columns are the user's own tensors, the same each epoch
 
     @functools.cached_property
-    def signature(self) -> tuple[Any, ...]:
+    def signature(self) -> Key:
         """Equal for batches that one trace serves."""
         kinds = [(c.dtype, c.device) if isinstance(c, Tensor) else None for c in self.columns]
-        return (str(self.structure), *self.shapes, *kinds)
+        return Key(str(self.structure), *self.shapes, *kinds)
 
     @functools.cached_property
     def batch_size(self) -> int:
@@ -78,17 +79,22 @@ class Block:
     def part(self, start: int, steps: int) -> "Block":
         return replace(self, start=self.start + start, steps=min(steps, self.steps - start))
 
-    def leaves(self, column: int, start: int, steps: int) -> Tensor:
-        """One column's leaves for some steps, as [steps, ...]."""
-        values, shape = self.columns[column], self.shapes[column]
-        assert shape is not None
+    def selection(self, column: int, start: int, steps: int) -> slice | Tensor:
+        """The rows of a column that some steps read."""
+        shape = self.shapes[column]
         size = shape[0] if shape else 1
         first, count = self.first + (self.start + start) * size, steps * size
-        where: Any = slice(first, first + count)
+        where: slice | Tensor = slice(first, first + count)
         if self.order is not None:
-            total = len(values if self.rows is None else self.rows)
+            total = len(self.columns[column] if self.rows is None else self.rows)
             where = shuffled(first, count, total, *self.order)
-        leaves: Tensor = values[where if self.rows is None else self.rows[where]]
+        return where if self.rows is None else self.rows[where]
+
+    def leaves(self, column: int, start: int, steps: int) -> Tensor:
+        """One column's leaves for some steps, as [steps, ...]."""
+        shape = self.shapes[column]
+        assert shape is not None
+        leaves: Tensor = self.columns[column][self.selection(column, start, steps)]
         return leaves.reshape(steps, *shape)
 
     def batch(self, step: int) -> Any:

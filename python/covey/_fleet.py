@@ -20,6 +20,7 @@ from covey._inference import Inference, Metrics
 from covey._member import Forward, Loss, Member, Purpose, name_members
 from covey._router import Engine
 from covey._sources import Sources
+from covey._traffic import Traffic
 
 Device = str | int | torch.device
 
@@ -39,9 +40,10 @@ class Fleet:
         schedulers: one per model, or None for a model that has none.
         schedule: "step" or "epoch": when the schedulers advance. Required with them.
         clip_norm: the largest norm of a member's gradients, as in `clip_grad_norm_`.
-        devices: where to move the models: a device, a list to deal them over, or "cuda" for all
-            visible GPUs. By default they stay where they are.
-        engine: "auto" takes "native" where that can run a member and "loop" elsewhere.
+        devices: where to move the models: a device, a list to spread them over by cost and free
+            memory, or "cuda" for all visible GPUs. By default they stay where they are.
+        engine: "native", "vmap" or "loop". "auto" takes "native" where that can run a member, and
+            else the faster of the others.
         cpus: the most threads to use. By default, all cores that the process may use.
         seed: decides the batch order and dropout. By default it is drawn from PyTorch's generator.
 
@@ -81,12 +83,22 @@ class Fleet:
     def _call(self, *, traces_anew: bool = True) -> Iterator[None]:
         if not self._engine.lock.acquire(blocking=False):
             raise RuntimeError("this fleet, or a view of it, is already in a call")
+        caches = torch.is_autocast_cache_enabled()
         try:
+            # Autocast would keep its copies of the weights from one step to the next.
+            torch.set_autocast_cache_enabled(False)
+            torch.clear_autocast_cache()
             if traces_anew:
-                self._engine.traces.entries.clear()
+                self._engine.forget()
             yield
         finally:
-            self._engine.lock.release()
+            torch.set_autocast_cache_enabled(caches)
+            try:
+                self._engine.traffic = Traffic()
+                if traces_anew:
+                    self._engine.drop_stacks()
+            finally:
+                self._engine.lock.release()
 
     def fit(
         self,
@@ -142,8 +154,7 @@ class Fleet:
         Any part of the batch, or all of it, may be `covey.each`.
         """
         with self._call(traces_anew=False):
-            sources = Sources.of_one_batch(self._members, batch)
-            return training.step(self._engine, self._members, sources)
+            return training.step(self._engine, self._members, batch)
 
     def evaluate(
         self,

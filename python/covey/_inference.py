@@ -1,6 +1,7 @@
 """`evaluate` and `predict`."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from covey import _loop as loop
 from covey._data import Block
 from covey._interrupt import Interrupts
+from covey._loop import Loop
 from covey._member import Member, Purpose
-from covey._native import Native, in_parts
-from covey._router import Engine, Route, Routing
+from covey._native import Native
+from covey._rounds import Round, Taker, in_parts
+from covey._router import Engine, Route, Router, Routing
 from covey._sources import Sources
+from covey._vmap.engine import Share
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -32,40 +35,63 @@ class Inference:
         self.members, self.sources = members, sources
         self.routing = Routing(engine, members, purpose)
         self._modules = [module for member in members for module in member.model.modules()]
-        self.runs_user_code = sources.rereads or any(
-            (type(module).train, type(module).eval) != (nn.Module.train, nn.Module.eval)
-            for module in self._modules
+        self._has_own_modes = any(
+            (kind.train, kind.eval) != (nn.Module.train, nn.Module.eval)
+            for kind in {type(module) for module in self._modules}
+        ) or any(
+            vars(m).keys() & {"train", "eval", "training"} != {"training"} for m in self._modules
         )
+        self.runs_user_code = sources.rereads or self._has_own_modes
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
         modes = [module.training for module in self._modules]
         try:
-            for member in self.members:
-                member.model.eval()
+            if self._has_own_modes:
+                for member in self.members:
+                    member.model.eval()
+            else:
+                for module in self._modules:
+                    vars(module)["training"] = False
             with torch.inference_mode(False), torch.no_grad():
-                yield
+                try:
+                    yield
+                finally:
+                    self.routing.release()
         finally:
             with Interrupts():
-                # Through `train`, which may do more than set a flag. Parents come first.
+                # Through `train` if that may do more than set a flag. Parents come first.
                 for module, training in zip(self._modules, modes, strict=True):
-                    if module.training != training:
+                    if not self._has_own_modes:
+                        vars(module)["training"] = training
+                    elif module.training != training:
                         module.train(training)
 
     def vet(self) -> None:
         with self._evaluating():
             self.routing.vet(self.sources)
 
-    def run(self, take: Callable[[Member, Block, Route, Any], None]) -> None:
+    def run(self, take: Callable[[Route, Member, Block, Any], None]) -> None:
         """Passes on each member's results in order, with a leading axis of steps."""
+
+        def deliver(routes: dict[Member, Route], member: Member, block: Block, result: Any) -> None:
+            take(routes[member], member, block, result)
+
         with self._evaluating():
             for router, work in self.routing.rounds(self.sources):
-                size = sum(router.route(*pair).trace.result_bytes for pair in work)
+                routes = {member: router.route(member, block) for member, block in work}
+                size = sum(route.trace.result_bytes for route in routes.values())
                 for part in in_parts(work, max(1, _RESULT_BYTES // max(1, size))):
-                    fast, slow = router.divide(part)
-                    results = zip(fast, Native(router).infer(fast), strict=True)
-                    for pair, result in itertools.chain(results, loop.infer(slow, router)):
-                        take(*pair, router.route(*pair), result)
+                    self._run(router, router.divide(part), functools.partial(deliver, routes))
+            self.routing.engine.traffic.drain()
+
+    def _run(self, router: Router, shares: dict[str, Round], take: Taker) -> None:
+        engine = router.engine
+        with engine.limiting_pytorch():
+            stacked = [Share(router.subject(*pair)) for pair in shares["vmap"]]
+            router.vmap.infer(stacked, engine.traffic, take)
+            Loop(shares["loop"], engine.traffic, router.entangled).infer(router.purpose, take)
+        Native(router).infer(shares["native"], take)
 
 
 def _whole(member: Member, parts: Sequence[Any]) -> Any:
@@ -151,7 +177,7 @@ class _Score:
 def evaluate(inference: Inference, metrics: Metrics) -> dict[str, Tensor]:
     scores = {member: _Score(member) for member in inference.members}
 
-    def take(member: Member, block: Block, route: Route, result: Any) -> None:
+    def take(route: Route, member: Member, block: Block, result: Any) -> None:
         scores[member].add(block.batch_size, route, *result)
         if metrics:
             scores[member].kept.append(result[1:])
@@ -162,19 +188,42 @@ def evaluate(inference: Inference, metrics: Metrics) -> dict[str, Tensor]:
     return {name: torch.tensor([r.get(name, math.nan) for r in results]) for name in names}
 
 
+def _joined_shapes(member: Member, parts: Sequence[Any]) -> Any:
+    """What `_whole` would give, with the shape of each tensor in its place."""
+    if all(type(part) is Tensor and part.dim() > 1 for part in parts):
+        rows, rest = sum(part.shape[0] * part.shape[1] for part in parts), parts[0].shape[2:]
+        if all(part.shape[2:] == rest for part in parts):
+            return str([rows, *rest])
+    whole = _whole(member, [pytree.tree_map_only(Tensor, lambda t: t.to("meta"), p) for p in parts])
+    return pytree.tree_map_only(Tensor, lambda t: str(list(t.shape)), whole)
+
+
+def _stacked(leaves: list[list[Tensor]]) -> Tensor:
+    """[members, rows, ...] from each member's parts, in one copy."""
+    leaves = [[leaf.flatten(0, 1) if leaf.dim() > 1 else leaf for leaf in own] for own in leaves]
+    shape = (len(leaves), sum(map(len, leaves[0])), *leaves[0][0].shape[1:])
+    dtype = functools.reduce(torch.promote_types, {leaf.dtype for own in leaves for leaf in own})
+    stack = torch.empty(shape, dtype=dtype, device="cpu")
+    for row, own in zip(stack, leaves, strict=True):
+        torch.cat(own, out=row)
+    return stack
+
+
 def predict(inference: Inference) -> Any:
     parts: dict[Member, list[Any]] = {member: [] for member in inference.members}
-    inference.run(lambda member, _block, _route, result: parts[member].append(result))
-    outputs = [_whole(member, parts.pop(member)) for member in inference.members]
-
-    def describe(output: Any) -> Any:
-        return pytree.tree_map_only(Tensor, lambda t: str(list(t.shape)), output)
-
-    for member, output in zip(inference.members, outputs, strict=True):
-        if describe(output) != describe(outputs[0]):
+    inference.run(lambda _route, member, _block, result: parts[member].append(result))
+    first = inference.members[0]
+    expected = _joined_shapes(first, parts[first])
+    for member, own in parts.items():
+        if (found := _joined_shapes(member, own)) != expected:
             raise ValueError(
-                f"member {member.index}: its output {describe(output)} does not stack with member "
-                f"{inference.members[0].index}'s {describe(outputs[0])}; predict them apart, "
-                "through fleet[indices]"
+                f"member {member.index}: its output {found} does not stack with member "
+                f"{first.index}'s {expected}; predict them apart, through fleet[indices]"
             )
-    return pytree.tree_map(lambda *t: None if t[0] is None else torch.stack(t), *outputs)
+
+    def stack(*leaves: Any) -> Tensor | None:
+        remaining = iter(leaves)
+        by_member = [list(itertools.islice(remaining, len(own))) for own in parts.values()]
+        return None if leaves[0] is None else _stacked(by_member)
+
+    return pytree.tree_map(stack, *itertools.chain(*parts.values()))

@@ -14,7 +14,7 @@ EXACT_INTEGERS = 2**24
 WIDE = (torch.int32, torch.int64)
 
 # A bound on a value's magnitude, for each of these bounds on the integers that are given.
-Magnitude = NDArray[np.float64] | float
+Magnitude = NDArray[Any] | float
 GIVEN = 2.0 ** np.arange(23)
 
 _SAFE = EXACT_INTEGERS / 2  # the margin keeps a quotient from rounding up to a whole number

@@ -1,57 +1,24 @@
 """The loop engine: plain PyTorch, member by member. It can run anything."""
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from covey._data import Block, copy_batch
+from covey._cards import Card
+from covey._data import copy_batch
 from covey._interrupt import Interrupts
-from covey._member import Member, Purpose
+from covey._member import Member, Purpose, without_autocast
 from covey._messages import blaming
-from covey._native import Watcher
-from covey._router import Router
-from covey._sources import Round
-from covey._trace import torch_generators
-
-
-@contextlib.contextmanager
-def _borrowed_settings(work: Round, cpus: int | None) -> Iterator[None]:
-    devices = {member.device() for member, _ in work}
-    generators = [(g, g.get_state()) for device in devices for g in torch_generators(device)]
-    threads = torch.get_num_threads()
-    try:
-        if cpus is not None and cpus < threads:
-            torch.set_num_threads(cpus)
-        yield
-    finally:
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        for generator, state in generators:
-            generator.set_state(state)
-
-
-def _steps(work: Round, purpose: Purpose) -> Iterator[tuple[Member, Block, Any]]:
-    """Every member's next batch, with PyTorch's generators seeded for that member and step."""
-    devices = {member: member.device() for member, _ in work}
-    for step in range(max((block.steps for _, block in work), default=0)):
-        latest: tuple[Block | None, Any] = (None, None)
-        for member, block in work:
-            if step >= block.steps:
-                continue
-            if latest[0] is not block:
-                latest = (block, block.batch(step))
-            key = struct.pack("<3Q", member.seed, member.stream, member.next_step(purpose))
-            seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
-            for generator in torch_generators(devices[member]):
-                generator.manual_seed(seed)
-            yield member, block, copy_batch(latest[1], devices[member])
+from covey._rounds import Round, Taker, Watcher
+from covey._traffic import Traffic
 
 
 def _needs_closure(optimizer: Any) -> bool:
@@ -59,17 +26,18 @@ def _needs_closure(optimizer: Any) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def _train_step(member: Member, batch: Any, needs_closure: bool) -> Tensor:
+def train_step(member: Member, batch: Any, needs_closure: bool = False) -> Tensor:
     optimizer: Any = member.optimizer
     losses = []
 
     def closure() -> Tensor:
         optimizer.zero_grad()
         loss: Tensor = member.compute(Purpose.TRAIN, batch)
-        loss.backward()
-        if member.clip_norm is not None:
-            torch.nn.utils.clip_grad_norm_(list(member.optimized()), member.clip_norm)
-        losses.append(loss.detach())
+        with without_autocast():
+            loss.backward()
+            if member.clip_norm is not None:
+                torch.nn.utils.clip_grad_norm_(list(member.optimized()), member.clip_norm)
+        losses.append(loss.detach().reshape(()))
         return loss
 
     buffers = [(buffer, buffer.clone()) for buffer in member.model.buffers()]
@@ -80,7 +48,8 @@ def _train_step(member: Member, batch: Any, needs_closure: bool) -> Tensor:
             if needs_closure:
                 optimizer.step(closure)
             else:
-                optimizer.step()
+                with without_autocast():
+                    optimizer.step()
             buffers.clear()
             member.count_steps(Purpose.TRAIN, 1)
             if member.is_scheduled_each("step"):
@@ -92,23 +61,90 @@ def _train_step(member: Member, batch: Any, needs_closure: bool) -> Tensor:
     return losses[0]
 
 
-def train(work: Round, cpus: int | None, watch: Watcher) -> None:
-    needs_closure = {member: _needs_closure(member.optimizer) for member, _ in work}
-    with _borrowed_settings(work, cpus):
-        for member, block, batch in _steps(work, Purpose.TRAIN):
-            with blaming(member, block):
-                loss = _train_step(member, batch, needs_closure[member])
-            watch([(member, block, 1, float(loss))], True)
+def _seed(member: Member, purpose: Purpose) -> int:
+    key = struct.pack("<3Q", member.seed, member.stream, member.next_step(purpose))
+    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
 
 
-def infer(work: Round, router: Router) -> list[tuple[tuple[Member, Block], Any]]:
-    """Each step's results, with a leading axis of one step on every tensor."""
-    results = []
-    with _borrowed_settings(work, router.engine.threads.limit):
-        for member, block, batch in _steps(work, router.purpose):
-            with blaming(member, block):
-                result = member.compute(router.purpose, batch)
-            member.count_steps(router.purpose, 1)
-            result = pytree.tree_map_only(Tensor, lambda t: t.to("cpu", copy=True)[None], result)
-            results.append(((member, block), result))
-    return results
+class Loop:
+    """Runs one round. No member waits for its card, so cards and lanes work side by side."""
+
+    def __init__(self, work: Round, traffic: Traffic, entangled: Container[Member]) -> None:
+        """Members that are `entangled` can see each other's changes, and never overlap."""
+        self._work, self._traffic = work, traffic
+        self._cards = {member: member.cards() for member, _ in work}
+        self._overlapping = {
+            m for m, own in self._cards.items() if len(own) == 1 and m not in entangled
+        }
+        self._generators = {member: member.generators() for member, _ in work}
+
+    @contextlib.contextmanager
+    def _borrowing_generators(self) -> Iterator[None]:
+        generators = {g: None for own in self._generators.values() for g in own}
+        states = [(generator, generator.get_state()) for generator in generators]
+        try:
+            yield
+        finally:
+            for generator, state in states:
+                generator.set_state(state)
+
+    def _steps(
+        self, purpose: Purpose, compute: Callable[[Member, Any], Any]
+    ) -> Iterator[tuple[Card, Round, list[Any]]]:
+        """Step by step, what `compute` gave for each card's members."""
+        for step in range(max((block.steps for _, block in self._work), default=0)):
+            done: dict[Card, tuple[Round, list[Any]]] = {}
+            batches: dict[Any, Any] = {}  # kept until the lanes that read them have joined
+            try:
+                for member, block in self._work:
+                    if step >= block.steps:
+                        continue
+                    card = self._cards[member][0]
+                    pairs, results = done.setdefault(card, ([], []))
+                    if (card, block) not in batches:
+                        batches[card, block] = (
+                            self._traffic.batch(card, block, step)
+                            if member.device() is not None
+                            else block.batch(step)
+                        )
+                    for generator in self._generators[member]:
+                        generator.manual_seed(_seed(member, purpose))
+                    overlaps = member in self._overlapping
+                    with (
+                        card.lane(len(pairs)) if overlaps else card.current(),
+                        blaming(member, block),
+                    ):
+                        results.append(compute(member, copy_batch(batches[card, block], None)))
+                    pairs.append((member, block))
+            finally:
+                for card in done:
+                    card.join()
+            yield from ((card, *own) for card, own in done.items())
+
+    def train(self, watch: Watcher) -> None:
+        closures = {member: _needs_closure(member.optimizer) for member, _ in self._work}
+
+        def compute(member: Member, batch: Any) -> Tensor:
+            return train_step(member, batch, closures[member])
+
+        def report(pairs: Round, losses: list[Tensor]) -> None:
+            watch([(*pair, 1, float(loss)) for pair, loss in zip(pairs, losses, strict=True)], True)
+
+        with self._borrowing_generators():
+            for card, pairs, losses in self._steps(Purpose.TRAIN, compute):
+                self._traffic.deliver(card, losses, functools.partial(report, pairs))
+
+    def infer(self, purpose: Purpose, take: Taker) -> None:
+        def compute(member: Member, batch: Any) -> Any:
+            result = member.compute(purpose, batch)
+            member.count_steps(purpose, 1)
+            # A copy, since a model may return a buffer that its next step overwrites.
+            return pytree.tree_map_only(Tensor, lambda t: t.clone()[None], result)
+
+        def hand_over(pairs: Round, results: list[Any]) -> None:
+            for pair, result in zip(pairs, results, strict=True):
+                take(*pair, result)
+
+        with self._borrowing_generators():
+            for card, pairs, results in self._steps(purpose, compute):
+                self._traffic.deliver(card, results, functools.partial(hand_over, pairs))

@@ -1,6 +1,8 @@
 """One model of a fleet, with all that is its own."""
 
+import contextlib
 import enum
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey import _cards
+
 Forward = Callable[[Any, Any], tuple[Any, Any]]
 Loss = Callable[[Any, Any], Tensor]
 
 # Inference counts its steps apart, so that validating does not change training's dropout.
 _INFERENCE_STEPS = 2**63
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Only a forward pass belongs under it."""
+    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    try:
+        for device in enabled:
+            torch.set_autocast_enabled(device, False)
+        yield
+    finally:
+        for device in enabled:
+            torch.set_autocast_enabled(device, True)
 
 
 class Purpose(enum.Enum):
@@ -57,11 +74,21 @@ class Member:
             output, target = self.model(*batch[:-1]), batch[-1]
         else:
             raise TypeError("a batch must be (inputs..., target), unless the fleet has forward=")
-        loss = None if self.loss is None else self.loss(output, target)
+        loss = None if self.loss is None else self._loss(output, target)
         if self.loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
             what = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"the loss must be a tensor of one number, not {what}")
         return loss if purpose is Purpose.TRAIN else (loss, output, target)
+
+    def _loss(self, output: Any, target: Any) -> Any:
+        """A loss that members on several cards share has its class weights on only one."""
+        loss: Any = self.loss
+        if isinstance(loss, nn.Module) and loss._buffers and isinstance(output, Tensor):
+            away = {name: b for name, b in loss.named_buffers() if b.device != output.device}
+            if away and type(loss).__module__ == nn.CrossEntropyLoss.__module__:
+                moved = {name: buffer.to(output.device) for name, buffer in away.items()}
+                return torch.func.functional_call(loss, moved, (output, target))
+        return loss(output, target)
 
     def optimized(self) -> Iterator[Tensor]:
         for group in self.optimizer.param_groups if self.optimizer else ():
@@ -73,6 +100,20 @@ class Member:
     def device(self) -> torch.device | None:
         first = next(self.model.parameters(), None)
         return None if first is None else first.device
+
+    def parallel_devices(self) -> list[torch.device]:
+        """Those that a DataParallel in it scatters over."""
+        wrappers = [m for m in self.model.modules() if isinstance(m, nn.DataParallel)]
+        return [torch.device("cuda", index) for wrapper in wrappers for index in wrapper.device_ids]
+
+    def cards(self) -> list[_cards.Card]:
+        """All that it computes on, beginning with the one that takes its batches."""
+        held = (parameter.device for parameter in self.model.parameters())
+        devices = dict.fromkeys(itertools.chain(held, self.parallel_devices()))
+        return [_cards.card_of(device) for device in devices or [torch.device("cpu")]]
+
+    def generators(self) -> list[torch.Generator]:
+        return [torch.default_generator, *(g for card in self.cards() for g in card.generators())]
 
     def next_step(self, purpose: Purpose) -> int:
         return self.steps if purpose is Purpose.TRAIN else _INFERENCE_STEPS + self.inference_steps

@@ -1,29 +1,22 @@
 """The native engine: runs a round of blocks in the C library."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from covey import _optimizers as optimizers
 from covey._binding import Binding, feed_of
-from covey._data import Block
 from covey._integers import EXACT_INTEGERS
 from covey._interrupt import Interrupts
 from covey._library import Optimizer, Task, array
 from covey._member import Member, Purpose
 from covey._messages import blaming
+from covey._rounds import Round, Taker, Watcher, in_scheduled_parts
 from covey._router import Route, Router
-from covey._sources import Round
-
-# Schedulers run in Python, ahead of the members. This many of their steps take under 0.1 s.
-_SCHEDULED_STEPS = 2048
-
-# Told each member's steps and the sum of their losses so far, as a run goes and when it ends.
-Watcher = Callable[[Sequence[tuple[Member, Block, int, float]], bool], None]
+from covey._trace import Trace
 
 
 class Native:
@@ -72,43 +65,30 @@ class Native:
                 member.count_steps(purpose, task.steps_done)
 
     def train(self, work: Round, watch: Watcher) -> None:
-        scheduled = sum(member.is_scheduled_each("step") for member, _ in work)
-        if not scheduled:
-            self._train(work, watch)
-            return
-        steps = max(8, _SCHEDULED_STEPS // scheduled)
-        for part in in_parts(work, steps):
+        for part in in_scheduled_parts(work):
             self._train(part, watch)
 
     def _train(self, work: Round, watch: Watcher) -> None:
         tasks = (Task * len(work))()
-        lookaheads, settings = [], []
+        for (member, _), task in zip(work, tasks, strict=True):
+            assert member.optimizer is not None
+            task.group_count = len(member.optimizer.param_groups)
+            task.clip_norm = member.clip_norm or 0
+            task.scheduled = member.is_scheduled_each("step")
 
         def report(is_final: bool = False) -> None:
             pairs = zip(work, tasks, strict=True)
             watch([(*pair, task.steps_done, task.loss_sum) for pair, task in pairs], is_final)
 
-        with Interrupts() as interrupts:
-            try:
-                for (member, block), task in zip(work, tasks, strict=True):
-                    assert member.optimizer is not None
-                    task.group_count = len(member.optimizer.param_groups)
-                    task.clip_norm = member.clip_norm or 0
-                    task.scheduled = member.is_scheduled_each("step")
-                    if task.scheduled:
-                        lookaheads.append((optimizers.Lookahead(member), task))
-                        with blaming(member):
-                            settings.append(lookaheads[-1][0].settings(block.steps))
-                    else:
-                        settings.append(optimizers.settings_of(member.optimizer))
-                self._run(work, tasks, settings, interrupts, report)
-            finally:
-                for lookahead, task in lookaheads:
-                    lookahead.settle_at(task.steps_done)
+        current = self._router.survey.settings()
+        with (
+            Interrupts() as interrupts,
+            optimizers.settings_ahead(work, current, lambda i: tasks[i].steps_done) as settings,
+        ):
+            self._run(work, tasks, settings, interrupts, report)
         report(is_final=True)
 
-    def infer(self, work: Round) -> list[Any]:
-        """Each member's results, with a leading axis of steps on every tensor."""
+    def infer(self, work: Round, take: Taker) -> None:
         tasks, outputs = (Task * len(work))(), []
         for (member, block), task in zip(work, tasks, strict=True):
             plan = self._router.route(member, block).plan
@@ -121,32 +101,17 @@ class Native:
             outputs.append(tensors)
         with Interrupts() as interrupts:
             self._run(work, tasks, [[]] * len(work), interrupts, lambda: None)
-        return [self._results(*pair, tensors) for pair, tensors in zip(work, outputs, strict=True)]
-
-    def _results(self, member: Member, block: Block, tensors: list[Tensor]) -> Any:
-        trace = self._router.route(member, block).trace
-        computed = iter(tensors)
-        leaves: list[Tensor | None] = []
-        for output in trace.outputs:
-            if output.value is not None:
-                values = next(computed)
-                if output.dtype != torch.float32 and values.abs().max() >= EXACT_INTEGERS:
-                    raise ValueError(
-                        f"member {member.index}: it returns integers too large for the native "
-                        'engine\'s float32; use engine="loop"'
-                    )
-                leaves.append(values.to(output.dtype))
-            elif output.column is not None:
-                leaves.append(block.leaves(output.column, 0, block.steps))
-            else:
-                leaves.append(None)
-        return pytree.tree_unflatten(leaves, trace.structure)
+        for (member, block), tensors in zip(work, outputs, strict=True):
+            trace = self._router.route(member, block).trace
+            take(member, block, trace.results(block, _converted(member, trace, tensors)))
 
 
-def in_parts(work: Round, steps: int) -> list[Round]:
-    """Rounds of at most `steps` steps, in which members that shared a block still do."""
-    parts = []
-    for start in range(0, max(block.steps for _, block in work), steps):
-        cut = {block: block.part(start, steps) for block in {block for _, block in work}}
-        parts.append([(member, cut[block]) for member, block in work if start < block.steps])
-    return parts
+def _converted(member: Member, trace: Trace, tensors: list[Tensor]) -> Iterator[Tensor]:
+    dtypes = (output.dtype for output in trace.outputs if output.value)
+    for values, dtype in zip(tensors, dtypes, strict=True):
+        if dtype != torch.float32 and values.abs().max() >= EXACT_INTEGERS:
+            raise ValueError(
+                f"member {member.index}: it returns integers too large for the native "
+                'engine\'s float32; use engine="loop"'
+            )
+        yield values.to(dtype)

@@ -1,16 +1,20 @@
-"""Reads torch.optim's settings and state for the native engine."""
+"""Reads torch.optim's settings and state for the native and vmap engines."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from covey._library import Algorithm, Optimizer
 from covey._member import Member
+from covey._messages import blaming
 from covey._reach import Reach
+from covey._rounds import Round
 
 _ALGORITHMS: dict[type, Algorithm] = {
     torch.optim.SGD: Algorithm.SGD,
@@ -25,19 +29,34 @@ def nested_schedulers(scheduler: Any) -> list[Any]:
     return [scheduler, *(s for child in inner for s in nested_schedulers(child))]
 
 
+def is_known(optimizer: Any) -> bool:
+    return type(optimizer) in _ALGORITHMS
+
+
+def is_immutable(group: dict[str, Any]) -> bool:
+    """Whether its settings can change only by being replaced."""
+    values = [value for name, value in group.items() if name not in ("params", "param_names")]
+    return not any(
+        isinstance(v, Tensor | list | np.ndarray) for v in (*values, *group.get("betas", ()))
+    )
+
+
+def has_global_hooks() -> bool:
+    everyone: Any = sys.modules["torch.optim.optimizer"]
+    return bool(everyone._global_optimizer_pre_hooks or everyone._global_optimizer_post_hooks)
+
+
 def refusal(member: Member) -> str | None:
-    """Why the native engine cannot take this member's optimizer steps."""
+    """Why only PyTorch can take this member's optimizer steps."""
     optimizer = member.optimizer
     assert optimizer is not None
     name = type(optimizer).__name__
-    if type(optimizer) not in _ALGORITHMS:
+    if not is_known(optimizer):
         return f"the optimizer {name} is not torch.optim's SGD, Adam, AdamW or RMSprop"
-    everyone: Any = sys.modules["torch.optim.optimizer"]
     if (
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or everyone._global_optimizer_pre_hooks
-        or everyone._global_optimizer_post_hooks
+        or has_global_hooks()
     ):
         return "its optimizer has a step hook"
     own = vars(optimizer)
@@ -104,6 +123,42 @@ def state_names(settings: Iterable[Optimizer]) -> tuple[tuple[str, str], ...]:
     return tuple(names.items())
 
 
+def group_numbers(optimizer: torch.optim.Optimizer | None) -> dict[int, int]:
+    """By the id of each parameter."""
+    groups = optimizer.param_groups if optimizer else ()
+    return {id(p): number for number, group in enumerate(groups) for p in group["params"]}
+
+
+def state_tensor(optimizer: Any, parameter: Tensor, name: str) -> tuple[Tensor, bool]:
+    """That piece of a parameter's state, and whether it is new and not yet the optimizer's."""
+    known = optimizer.state.get(parameter, {})
+    value = known.get(name)
+    if name == "step" and isinstance(value, int | float):
+        value = known[name] = torch.tensor(float(value), dtype=torch.float32)
+    if value is None and name == "step":
+        is_kept_there = any(g.get("fused") or g.get("capturable") for g in optimizer.param_groups)
+        device = parameter.device if is_kept_there else "cpu"
+        return torch.zeros((), dtype=torch.float32, device=device), True
+    if value is None:
+        return torch.zeros_like(parameter.data), True
+    if not isinstance(value, Tensor) or value.shape != (() if name == "step" else parameter.shape):
+        raise ValueError(
+            f"its optimizer's {name} does not fit a parameter of shape {list(parameter.shape)}"
+        )
+    return value, False
+
+
+def fresh_copy(member: Member, stand_ins: dict[int, Tensor]) -> torch.optim.Optimizer:
+    """Its optimizer without state, over the tensors that stand in for these ids of parameters."""
+    original: Any = member.optimizer
+    groups = [
+        {**group, "params": [stand_ins[id(p)] for p in group["params"] if id(p) in stand_ins]}
+        for group in original.param_groups
+    ]
+    optimizer: torch.optim.Optimizer = type(original)(groups)
+    return optimizer
+
+
 def separate_state(members: Iterable[Member]) -> None:
     """`load_state_dict` can leave two optimizers with the same tensors: gives each its own."""
     seen = set()
@@ -146,6 +201,26 @@ class Lookahead:
                 entries.update(before)
             self._steps = 0
             self.settings(steps)
+
+
+@contextlib.contextmanager
+def settings_ahead(
+    work: Round, current: Mapping[Member, list[Optimizer]], steps_done: Callable[[int], int]
+) -> Iterator[list[list[Optimizer]]]:
+    """Each member's, for all its steps if scheduled. Leaves each scheduler where its member got."""
+    lookaheads, settings = {}, []
+    try:
+        for position, (member, block) in enumerate(work):
+            if member.is_scheduled_each("step"):
+                lookaheads[position] = Lookahead(member)
+                with blaming(member):
+                    settings.append(lookaheads[position].settings(block.steps))
+            else:
+                settings.append(current[member])
+        yield settings
+    finally:
+        for position, lookahead in lookaheads.items():
+            lookahead.settle_at(steps_done(position))
 
 
 def step_scheduler(optimizer: Any, scheduler: Any, *metric: float) -> None:

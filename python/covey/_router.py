@@ -1,49 +1,41 @@
 """Decides which engine runs each member on each kind of batch, and vets the batch on the way."""
 
-import functools
-import sys
+import contextlib
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from covey import _optimizers as optimizers
+from covey._attempt import Subject
 from covey._bounds import check_bounds
 from covey._data import Block
 from covey._graph import Unsupported
+from covey._integers import exceeds
+from covey._listener import Listener
 from covey._member import Member, Purpose, name_members
 from covey._messages import blaming, warn
 from covey._plan import Plan, Threads
+from covey._recent import Recent
+from covey._recorder import Recorder
+from covey._rounds import Round, Stretch
 from covey._selfcheck import self_check
-from covey._sharing import Use, check_ownership, clashes
+from covey._sharing import entanglements
 from covey._snapshot import Snapshot
-from covey._sources import Round, Sources, Stretch
-from covey._trace import Trace, rehearse, snapshot_of
+from covey._sources import Sources
+from covey._survey import Survey, has_global_hooks
+from covey._trace import Trace, rehearse
+from covey._traffic import Traffic
+from covey._vmap.audition import Auditions
+from covey._vmap.engine import Share, Vmap, grouped
+from covey._vmap.tape import Tape
 from covey._watch import Bound
 
-T = TypeVar("T")
-
-
-class Recent(Generic[T]):
-    """A cache that forgets what was used longest ago."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self.entries: OrderedDict[Any, T] = OrderedDict()
-
-    def get(self, key: Any, make: Callable[[], T]) -> T:
-        entry = self.entries.get(key)
-        if entry is not None:
-            self.entries.move_to_end(key)
-            return entry
-        entry = self.entries[key] = make()
-        if len(self.entries) > self._capacity:
-            self.entries.popitem(last=False)
-        return entry
+KEPT_SHAPES = 128  # of batches, whose traces and plans are kept
+_KEPT_ROUTERS = 8  # for a fleet's views and purposes
 
 
 @dataclass(eq=False)
@@ -67,200 +59,297 @@ class Engine:
         self.members = members
         self.lock = threading.Lock()
         self.threads = Threads(cpus)
-        self.traces = Recent[_Traced](64 + 4 * len(members))
-        self.plans = Recent[_Compiled](64 + 4 * len(members))
+        self.traffic = Traffic()
+        capacity = 2 * KEPT_SHAPES + 4 * len(members)
+        self.traces, self.plans = Recent[_Traced](capacity), Recent[_Compiled](capacity)
+        self.auditions = Auditions(capacity)
+        self._routers = Recent["Router"](_KEPT_ROUTERS)
+
+    def router(self, members: Sequence[Member], purpose: Purpose) -> "Router":
+        key = (purpose, *members)
+        if key in self._routers.entries and not self._routers.entries[key].survey.holds():
+            del self._routers.entries[key]
+        return self._routers.get(key, lambda: Router(self, members, purpose))
+
+    def forget(self) -> None:
+        """Drops the traces, in case they froze something that cannot be watched."""
+        self.traces.entries.clear()
+        self.auditions.limits.clear()
+        for router in self._routers.entries.values():
+            router.forget()
+
+    def drop_stacks(self) -> None:
+        for router in self._routers.entries.values():
+            router.vmap.forget()
+
+    @contextlib.contextmanager
+    def limiting_pytorch(self) -> Iterator[None]:
+        threads, limit = torch.get_num_threads(), self.threads.limit
+        try:
+            if limit is not None and limit < threads:
+                torch.set_num_threads(limit)
+            yield
+        finally:
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
 
 
 @dataclass(eq=False)
 class Route:
     trace: Trace
     tensors: list[Tensor]
-    plan: Plan | None  # None for the loop engine
-    reason: str | None  # why not native
-
-
-class _Description:
-    """A snapshot's key, hashed once."""
-
-    def __init__(self, *parts: Any) -> None:
-        self._parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Description) and self._parts == other._parts
-
-
-def _global_refusal() -> str | None:
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
-    hooks = vars(sys.modules["torch.nn.modules.module"])
-    kinds = ("forward", "forward_pre", "backward", "backward_pre")
-    return (
-        "a global module hook is set" if any(hooks[f"_global_{k}_hooks"] for k in kinds) else None
-    )
+    engine: str = "loop"
+    plan: Plan | None = None  # the native engine's
+    reason: str | None = None  # why no faster engine runs it
 
 
 class Router:
-    """Routes for one purpose, good until the user's code next runs."""
+    """Routes for one purpose, good while its survey holds."""
 
     def __init__(self, engine: Engine, members: Sequence[Member], purpose: Purpose) -> None:
         self.engine, self.purpose = engine, purpose
-        if purpose is Purpose.TRAIN:
-            check_ownership(engine.members)
-            optimizers.separate_state(engine.members)
+        self.survey = Survey(members, engine.members, purpose)
+        self.vmap = Vmap(purpose, engine.auditions.limits)
+        self.forget()
+
+    def forget(self) -> None:
+        self.vmap.forget()
         self.bindings: dict[Any, Any] = {}  # the native engine's, which expire with the routes
-        self._snapshots = {member: snapshot_of(member, purpose) for member in members}
-        self._descriptions = {member: self._describe(member) for member in members}
-        self._refusals = {member: self._refusal(member) for member in members}
+        self.repeat: Any = None  # likewise, its latest step
+        self.entangled: dict[Member, str] = {}
         self._routes: dict[tuple[Member, Any], Route] = {}
         self._written: dict[Member, set[int]] | None = None
+        self._refusals: dict[Member, str | None] = {}
+        self._native_faults: dict[Member, str] = {}
+        self._races: dict[Member, tuple[bool, str]] = {}
 
-    def _describe(self, member: Member) -> _Description:
-        snapshot, trained = self._snapshots[member], set()
-        if self.purpose is Purpose.TRAIN:
-            trained = set(map(id, member.optimized()))
-        flags = tuple(id(tensor) in trained for tensor in snapshot.tensors)
-        settings = (torch.get_default_dtype(), _global_refusal())
-        return _Description(self.purpose, snapshot.key, snapshot.hazard, flags, settings)
+    def release(self) -> None:
+        """Makes the user's objects show all steps."""
+        self.vmap.release()
+        for member, note in self.vmap.notes.items():
+            engine, how = member.ran[self.purpose]
+            if engine == "vmap":
+                member.ran[self.purpose] = (engine, f"{note}, {how[how.index('because') :]}")
+        self.vmap.notes.clear()
 
     def _refusal(self, member: Member) -> str | None:
+        """Why only the loop engine can run it, whatever its ops."""
+        if member not in self._refusals:
+            self._refusals[member] = self._find_refusal(member)
+        return self._refusals[member] or self.entangled.get(member)
+
+    def _find_refusal(self, member: Member) -> str | None:
         if self.engine.name == "loop":
             return 'engine="loop" was asked for'
-        if self.purpose is Purpose.TRAIN:
-            if member.schedule == "step" and self._snapshots[member].optimizers:
-                return (
-                    "its forward pass can read an optimizer or scheduler, which each step changes"
-                )
-            return _global_refusal() or optimizers.refusal(member)
-        return _global_refusal()
+        if has_global_hooks():
+            return "a global module hook is set"
+        if self.purpose is not Purpose.TRAIN:
+            return None
+        if member.schedule == "step" and self.survey.snapshots[member].optimizers:
+            return "its forward pass can read an optimizer or scheduler, which each step changes"
+        return optimizers.refusal(member)
 
     def route(self, member: Member, block: Block) -> Route:
         return self._routes[member, block.signature]
 
-    def divide(self, work: Round) -> tuple[Round, Round]:
-        """The native engine's share, and the loop engine's."""
-        shares: tuple[Round, Round] = ([], [])
+    def subject(self, member: Member, block: Block) -> Subject:
+        route = self.route(member, block)
+        return Subject(member, self.purpose, block, route.trace, route.tensors)
+
+    def divide(self, work: Round) -> dict[str, Round]:
+        """Each engine's share. Members that are not the vmap engine's leave its stacks."""
+        shares: dict[str, Round] = {"native": [], "vmap": [], "loop": []}
         for pair in work:
-            shares[self.route(*pair).plan is None].append(pair)
+            shares[self.route(*pair).engine].append(pair)
+        self.vmap.release(member for member, _ in (*shares["native"], *shares["loop"]))
         return shares
 
     def prepare(self, stretch: Stretch) -> None:
         """Raises on bad input, or else leaves every block with a route. Changes no member."""
+        if len(self._routes) > KEPT_SHAPES * len(self.survey.snapshots):
+            self._routes.clear()
+            self.bindings.clear()
         work = [pair for pairs in stretch for pair in pairs]
-        new = {
-            (member, block.signature): (block, self._traced(member, block))
-            for member, block in work
-            if (member, block.signature) not in self._routes
-        }
-        vetted: set[Any] = set()
+        new: dict[tuple[Member, Any], tuple[Block, _Traced]] = {}
+        vetted: dict[Any, Any] = {}
         for member, block in work:
             key = (member, block.signature)
+            if key not in self._routes and key not in new:
+                self.release()
+                new[key] = (block, self._traced(member, block, Recorder))
             if key in new or not block.is_fixed:
                 trace = new[key][1].trace if key in new else self._routes[key].trace
                 check_bounds(member, block, trace.bounds, vetted)
         if new:
             self._separate({member: traced.trace for (member, _), (_, traced) in new.items()})
-        for (member, signature), (block, traced) in new.items():
-            with blaming(member, block):
-                self._routes[member, signature] = self._decide(member, block, traced)
-        if new:
-            self._report([(member, self._routes[member, signature]) for member, signature in new])
+        routes = {key: self._native_route(key[0], *pair) for key, pair in new.items()}
+        for member, block in work:
+            key = (member, block.signature)
+            route = routes.get(key) or self._routes[key]
+            if route.plan and _has_large_integers(route, block, vetted):
+                reason = "it computes with integers that are too large for float32"
+                routes[key] = Route(route.trace, route.tensors, reason=reason)
+        if routes and self.engine.name in ("auto", "vmap"):
+            self._offer_vmap({key: (new[key][0], routes[key]) for key in new})
+        if routes:
+            self._report(routes)
 
-    def _traced(self, member: Member, block: Block) -> _Traced:
+    def _traced(self, member: Member, block: Block, listener: type[Listener]) -> _Traced:
         def make() -> _Traced:
             bounds: list[Bound] = []
             try:
                 with blaming(member, block):
-                    trace = rehearse(member, self.purpose, block.batch(0), bounds)
+                    trace = rehearse(member, self.purpose, block.batch(0), bounds, listener)
             except ValueError:
-                check_bounds(member, block, bounds, set())  # says it better, if that was it
+                check_bounds(member, block, bounds, {})  # says it better, if that was it
                 raise
-            return _Traced(trace, self._snapshots[member])
+            return _Traced(trace, self.survey.snapshots[member])
 
-        return self.engine.traces.get((self._descriptions[member], block.signature), make)
+        key = (self.survey.descriptions[member], block.signature, listener)
+        return self.engine.traces.get(key, make)
 
     def _separate(self, traces: dict[Member, Trace]) -> None:
         """Members that can see each other's changes must take their steps in turn."""
-        before, self._written = self._written, {m: set() for m in self._snapshots}
+        before, self._written = self._written, {m: set() for m in self.survey.snapshots}
         for member, written in self._written.items():
             written.update(before[member] if before else ())
             written.update(traces[member].written if member in traces else ())
         trains = self.purpose is Purpose.TRAIN
-        if before == self._written or not (trains or any(self._written.values())):
-            return
-        uses = []
-        for member, snapshot in self._snapshots.items():
-            trained = {id(p) for p in member.optimized() if p.requires_grad} if trains else ()
-            uses += [
-                Use(tensor, member, id(tensor) in trained or number in self._written[member])
-                for number, tensor in enumerate(snapshot.tensors)
-            ]
-        for writer, other in clashes(uses):
-            reason = "two of its tensors share memory that a step writes"
-            if writer.member is not other.member:
-                reason = "one member reaches a tensor that another changes"
-            for member in (writer.member, other.member):
-                self._refusals[member] = self._refusals[member] or reason
+        if before != self._written and (trains or any(self._written.values())):
+            self.entangled = entanglements(self.survey.snapshots, self._written, trains)
 
-    def _decide(self, member: Member, block: Block, traced: _Traced) -> Route:
-        trace, tensors = traced.trace, self._snapshots[member].tensors
-        reason = self._refusals[member] or trace.refusal
-        if reason is not None:
-            return Route(trace, tensors, None, reason)
+    def _native_route(self, member: Member, block: Block, traced: _Traced) -> Route:
+        route = Route(traced.trace, self.survey.snapshots[member].tensors)
+        route.reason = (
+            self._refusal(member)
+            or ('engine="vmap" was asked for' if self.engine.name == "vmap" else None)
+            or ("autocast is on" if torch.is_autocast_enabled("cpu") else None)
+            or self._native_faults.get(member)
+            or traced.trace.refusal
+        )
+        if route.reason is None:
+            try:
+                route.plan = self._checked_plan(member, block, traced)
+                route.engine = "native"
+            except Unsupported as refusal:
+                route.reason = str(refusal)
+        return route
+
+    def _checked_plan(self, member: Member, block: Block, traced: _Traced) -> Plan:
+        trace = traced.trace
         if traced.compiled is None:
             outputs = [output.value for output in trace.outputs if output.value]
             key = (*trace.graph.calls, trace.loss and trace.loss.id, *(v.id for v in outputs))
-            try:
+            with blaming(member, block, sparing=Unsupported):
                 traced.compiled = self.engine.plans.get(
                     key, lambda: _Compiled(Plan(trace.graph, trace.loss, outputs))
                 )
-            except Unsupported as refusal:
-                return Route(trace, tensors, None, str(refusal))
         plan, verdicts = traced.compiled.plan, traced.compiled.verdicts
         kinds = (type(member.model), type(member.loss), type(member.optimizer))
-        if kinds in verdicts:
-            reason = verdicts[kinds]
-        else:
-            threads = self.engine.threads
-            reason, lasts = self_check(member, self.purpose, trace, plan, tensors, block, threads)
+        fault = verdicts.get(kinds)
+        if kinds not in verdicts:
+            tensors = self.survey.snapshots[member].tensors
+            subject = Subject(member, self.purpose, block, trace, tensors)
+            if _has_large_integers(Route(trace, tensors), block, {}):
+                return plan  # which this block will not use
+            with blaming(member, block):
+                fault, lasts = self_check(subject, plan, self.engine.threads)
             if lasts:
-                verdicts[kinds] = reason
-        self._refusals[member] = reason  # a fault found on one shape may hide on the next
-        return Route(trace, tensors, None if reason else plan, reason)
+                verdicts[kinds] = fault
+        if fault:
+            self._native_faults[member] = fault  # one found on one shape may hide on the next
+            raise Unsupported(fault)
+        return plan
 
-    def _report(self, routes: list[tuple[Member, Route]]) -> None:
-        fallen: dict[str, list[Member]] = {}
-        for member, route in routes:
-            if route.reason and (self.engine.name == "native" or not member.fallback_reported):
+    def _offer_vmap(self, routes: dict[tuple[Member, Any], tuple[Block, Route]]) -> None:
+        """Upgrades those that would run on the loop engine, where it can."""
+        offers: dict[Share, Route] = {}
+        for (member, _), (block, route) in routes.items():
+            if route.plan or self._refusal(member):
+                continue
+            trace = self._traced(member, block, Tape).trace
+            if trace.refusal is None:
+                settings = self.survey.settings()[member] if self.purpose is Purpose.TRAIN else []
+                subject = Subject(member, self.purpose, block, trace, route.tensors)
+                offers[Share(subject, settings)] = route
+            else:
+                self._add_reason(route, trace.refusal)
+        with self.engine.limiting_pytorch():
+            for group in grouped(offers):
+                fault = self.engine.auditions.fault(group[0])
+                for share in group:
+                    if (
+                        fault is None
+                        and self.engine.name == "auto"
+                        and share.member not in self._races
+                    ):
+                        result = self.engine.auditions.race(group)
+                        self._races.update({s.member: result for s in group} | self._races)
+                    wins, why = (
+                        (False, fault) if fault else self._races.get(share.member, (True, None))
+                    )
+                    if why is not None:
+                        self._add_reason(offers[share], why)
+                    if wins:
+                        offers[share].engine, offers[share].trace = "vmap", share.subject.trace
+
+    def _add_reason(self, route: Route, reason: str) -> None:
+        is_alone = self.engine.name == "vmap" or reason == route.reason
+        route.reason = reason if is_alone else f"{route.reason}, and {reason}"
+
+    def _report(self, routes: dict[tuple[Member, Any], Route]) -> None:
+        asked, fallen = self.engine.name, dict[str | None, list[Member]]()
+        for (member, _), route in routes.items():
+            if route.engine == "loop" and not (asked == "auto" and member.fallback_reported):
                 fallen.setdefault(route.reason, []).append(member)
         causes = "; ".join(f"{name_members(members)}: {why}" for why, members in fallen.items())
-        if fallen and self.engine.name == "native":
-            raise ValueError(f'engine="native" cannot run {causes}')
-        if fallen and self.engine.name == "auto":
+        if fallen and asked in ("native", "vmap"):
+            raise ValueError(f'engine="{asked}" cannot run {causes}')
+        if fallen and asked == "auto":
             for members in fallen.values():
                 for member in members:
                     member.fallback_reported = True
             warn(f"covey falls back on the slower loop engine for {causes}")
-        ran: dict[Member, tuple[str, str]] = {}
+        self._routes.update(routes)
+        slowest: dict[Member, Route] = {}
         for (member, _), route in self._routes.items():
-            if route.reason:
-                ran[member] = ("loop", f"because {route.reason}")
-            elif route.plan and member not in ran:
-                ran[member] = ("native", f"in {route.plan.description}")
-        for member, how in ran.items():
-            member.ran[self.purpose] = how
+            if _ORDER[route.engine] > _ORDER[slowest.setdefault(member, route).engine]:
+                slowest[member] = route
+        for member, route in slowest.items():
+            how = f"in {route.plan.description}" if route.plan else f"because {route.reason}"
+            member.ran[self.purpose] = (route.engine, how)
+
+
+_ORDER = {"native": 0, "vmap": 1, "loop": 2}
+
+
+def _has_large_integers(route: Route, block: Block, known: dict[Any, Any]) -> bool:
+    limit = route.trace.integer_limit
+    if limit is None:
+        return False
+    if (block, limit) not in known:
+        known[block, limit] = exceeds(block.columns, limit)
+    state = (route.tensors[slot] for slot in route.trace.graph.slots if isinstance(slot, int))
+    return known[block, limit] or exceeds(state, limit)
 
 
 class Routing:
-    """A router that is made when it is needed, and again after the user's code may have run."""
+    """Finds a router when it is needed, and again after the user's code may have run."""
 
     def __init__(self, engine: Engine, members: Sequence[Member], purpose: Purpose) -> None:
-        self._make = functools.partial(Router, engine, members, purpose)
+        self.engine, self._members, self._purpose = engine, members, purpose
         self._router: Router | None = None
 
-    def expire(self) -> None:
+    def router(self) -> Router:
+        self._router = self._router or self.engine.router(self._members, self._purpose)
+        return self._router
+
+    def release(self) -> None:
+        if self._router is not None:
+            self._router.release()
+
+    def close(self) -> None:
+        self.release()
         self._router = None
 
     def vet(self, sources: Sources) -> None:
@@ -273,8 +362,10 @@ class Routing:
         is_first = True
         for stretch in sources.epoch():
             if sources.interferes or (sources.rereads and is_first):
-                self.expire()
-            self._router = self._router or self._make()
-            self._router.prepare(stretch)
+                self.close()
+            router = self.router()
+            router.prepare(stretch)
             is_first = False
-            yield from ((self._router, work) for work in stretch)
+            yield from ((router, work) for work in stretch)
+            if sources.interferes:
+                self.release()

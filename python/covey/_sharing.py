@@ -1,11 +1,11 @@
 """Finds memory that one member writes and another tensor also covers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
+from covey._listener import is_plain
 from covey._member import Member
 from covey._snapshot import Snapshot
 
@@ -31,9 +31,7 @@ def clashes(uses: Iterable[Use]) -> Iterator[tuple[Use, Use]]:
     spans = [
         (*span_in_memory(use.tensor), use)
         for use in uses
-        if type(use.tensor) in (Tensor, nn.Parameter)
-        and use.tensor.layout == torch.strided
-        and use.tensor.data_ptr()
+        if is_plain(use.tensor) and use.tensor.data_ptr()
     ]
     spans.sort(key=lambda span: span[0])
     writer: tuple[int, Use] | None = None  # of those so far, the one that ends last
@@ -47,6 +45,26 @@ def clashes(uses: Iterable[Use]) -> Iterator[tuple[Use, Use]]:
             writer = (end, use) if writer is None or end > writer[0] else writer
         else:
             readers.append((end, use))
+
+
+def entanglements(
+    snapshots: Mapping[Member, Snapshot], written: Mapping[Member, set[int]], trains: bool
+) -> dict[Member, str]:
+    """The members whose steps change what they or others also reach in another way, and how."""
+    uses, reasons = [], dict[Member, str]()
+    for member, snapshot in snapshots.items():
+        trained = {id(p) for p in member.optimized() if p.requires_grad} if trains else ()
+        uses += [
+            Use(tensor, member, id(tensor) in trained or number in written[member])
+            for number, tensor in enumerate(snapshot.tensors)
+        ]
+    for writer, other in clashes(uses):
+        reason = "two of its tensors share memory that a step writes"
+        if writer.member is not other.member:
+            reason = "one member reaches a tensor that another changes"
+        for member in (writer.member, other.member):
+            reasons.setdefault(member, reason)
+    return reasons
 
 
 def check_ownership(members: Sequence[Member]) -> None:

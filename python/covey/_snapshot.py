@@ -9,6 +9,7 @@ import array
 import collections
 import contextlib
 import functools
+import gc
 import random
 import sys
 import threading
@@ -55,6 +56,10 @@ class Snapshot:
         self._tokens: list[Any] = []
         self._seen: dict[int, int] = {}
         self.objects: list[Any] = []  # so that no id is used twice
+        # What a vigil must watch to know that this still stands; unless values can change in place.
+        self.containers: list[Any] = []
+        self.named_entries: list[tuple[Any, str]] = []
+        self.is_volatile = False
         # Each puts something back, and returns its name if it had changed.
         self._undos: list[Callable[[], str | None]] | None = [] if undoable else None
         self._roots = roots
@@ -63,7 +68,7 @@ class Snapshot:
                 self._add(root)
             self._follow_names()
         except RecursionError:
-            self.is_incomplete = True
+            self.is_incomplete = self.is_volatile = True
             self._refuse("it reaches too much Python state to watch")
         if self.optimizers and self._named is not None and "step" in self._named:
             self.is_restorable = False
@@ -115,6 +120,10 @@ class Snapshot:
         """A dict, or those of its entries that are named."""
         if self._undos is not None:
             self._on_restore(undo.entries, entries, dict(entries), names)
+        if names is None:
+            self.containers.append(entries)
+        else:
+            self.named_entries += [(entries, name) for name in names]
         tokens = self._tokens
         for name in list(entries) if names is None else names:
             if name in entries:
@@ -132,18 +141,25 @@ class Snapshot:
             self._refuse("a tensor of it is not initialised")
             return
         self._tokens += (tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad)
-        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-            self._refuse("a parameter has a gradient hook")
+        for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+            if hooks is not None:
+                self.containers.append(hooks)
+            if hooks:
+                self._refuse("a parameter has a gradient hook")
 
     def _add_module(self, module: nn.Module) -> None:
         entries = vars(module)
+        self.containers += (module, *map(entries.get, _HOOKS))
         for name in _HOOKS:
             if entries.get(name):
                 self._refuse(f"a {type(module).__name__} has a hook")
                 self._add(entries[name])
         if "_compiled_call_impl" in entries or isinstance(module, torch.jit.ScriptModule):
             self._refuse("it is compiled")
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            self._refuse("it spans several GPUs")
         if isinstance(module, torch.jit.ScriptModule):  # its attributes live in C++
+            self.is_volatile = True
             self._add_opaque(module)
             self._add(list(module.state_dict(keep_vars=True).values()))
             return
@@ -152,6 +168,7 @@ class Snapshot:
         # As _add_entries would, but this is where most of a call's set-up goes.
         tokens = self._tokens
         for mapping in (entries, module._parameters, module._buffers, module._modules):
+            self.containers.append(mapping)
             if self._undos is not None:
                 self._on_restore(undo.entries, mapping, dict(mapping), None)
             for name, value in mapping.items():
@@ -175,6 +192,7 @@ class Snapshot:
             return
         self._add_class(kind)
         entries = vars(kind)
+        self.containers += gc.get_referents(entries)  # the dict behind that view
         if self._undos is not None:
             self._on_restore(undo.class_attributes, kind, dict(entries))
         for name, value in entries.items():
@@ -190,6 +208,7 @@ class Snapshot:
     def _add_function(self, function: types.FunctionType) -> None:
         self._tokens.append(id(function.__code__))
         self.objects.append(function.__code__)
+        self.containers += (function, *(function.__closure__ or ()))
         enclosed = []
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
@@ -232,6 +251,7 @@ class Snapshot:
         done.add(id(module))
         if module.__name__ == "os" and {"environ", "getenv"} & set(names):
             self._tokens.append(tuple(module.environ.items()))
+            self.is_volatile = True
         elif not is_library(module.__name__):
             self._add_entries(vars(module), names)
             for name in names:
@@ -242,6 +262,7 @@ class Snapshot:
         self._tokens.append(module.__name__)
         if not is_library(module.__name__):
             entries = vars(module)
+            self.containers.append(entries)
             self._add_entries(entries, [name for name in entries if type(entries[name]) in _ATOMS])
 
     def _add_builtin(self, function: Any) -> None:
@@ -263,6 +284,8 @@ class Snapshot:
             self._add_instance(mapping)
 
     def _add_collection(self, values: Any) -> None:
+        if not isinstance(values, tuple | frozenset):
+            self.containers.append(values)
         if self._undos is not None and not isinstance(values, tuple | frozenset):
             self._on_restore(undo.collection, values, list(values))
         if set(map(type, values)) <= _ATOMS:
@@ -275,6 +298,7 @@ class Snapshot:
             self._add_instance(values)
 
     def _add_instance(self, value: Any) -> None:
+        self.containers.append(value)
         self._add_class(type(value))
         if isinstance(getattr(value, "__dict__", None), dict):
             self._add_entries(vars(value))
@@ -287,19 +311,21 @@ class Snapshot:
 
     def _add_array(self, values: Any) -> None:
         data = np.asarray(values)
+        self.is_volatile |= not isinstance(values, np.generic)
         self._tokens.append((data.shape, data.dtype, zlib.crc32(data.tobytes())))
         if self._undos is not None and data.flags.writeable:
             self._on_restore(undo.array, data, data.copy())
 
     def _add_generator(self, generator: Any) -> None:
         get, put = undo.state_accessors(generator)
-        state = get()
+        state, self.is_volatile = get(), True
         self._tokens.append(undo.state_token(state))
         self._on_restore(undo.generator, get, put, state)
 
     def _add_optimizer(self, optimizer: Any) -> None:
         """Its settings only: its parameters and their state change with every step."""
         self.optimizers.append(optimizer)
+        self.is_volatile = True
         for entries in getattr(optimizer, "param_groups", None) or [vars(optimizer)]:
             for name, value in entries.items():
                 if name != "params" and not callable(value):

@@ -23,6 +23,7 @@ from covey._data import Block, as_tensor, shuffled
 from covey._each import spread, spread_numbers, spread_within
 from covey._member import Member, Purpose, name_members
 from covey._reach import Reach
+from covey._rounds import Stretch
 from covey._trace import snapshot_of
 
 DEFAULT_BATCH_SIZE = 32
@@ -30,10 +31,6 @@ DEFAULT_BATCH_SIZE = 32
 # How far a Dataset or an iterable is read ahead of the members.
 _AHEAD_BYTES = 32 << 20
 _AHEAD_SECONDS = 1.0
-
-# In a round, each member takes the steps of one block. A stretch is checked whole, then run.
-Round = list[tuple[Member, Block]]
-Stretch = list[Round]
 
 
 @dataclass(frozen=True)
@@ -370,8 +367,13 @@ class Sources:
             if key not in opened:
                 is_whole = len(own) == 1 and isinstance(own[0], tuple | list | Mapping)
                 opened[key] = Batches([own[0] if is_whole else own], float_dtype)
+                opened[key].rereads = False
             opened[key].readers.append(Reader(member, 0, False))
         return cls(list(opened.values()))
+
+    def only_block(self) -> Block:
+        """For one batch that all members share."""
+        return next(self.sources[0].epoch())[0][0][1]
 
     def steps(self) -> int | None:
         counts = [source.steps() for source in self.sources]

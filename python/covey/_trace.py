@@ -1,8 +1,8 @@
-"""Rehearses a member on one batch: finds bad input, and records a graph if one can be trusted."""
+"""Rehearses a member on one batch: finds bad input, and records its ops if they can be trusted."""
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,20 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from covey._data import copy_batch
-from covey._graph import Graph, Unsupported, Value
+from covey._data import Block, copy_batch
+from covey._graph import Graph, Unsupported
 from covey._interrupt import Interrupts
+from covey._listener import Listener
 from covey._member import Member, Purpose
 from covey._recorder import Recorder
 from covey._snapshot import Snapshot
-from covey._watch import Bound, FunctionWatcher, LossCall, OpWatcher
+from covey._vmap.tape import Tape, portable_ops
+from covey._watch import Bound, FunctionWatcher, LossCall, OpWatcher, OutOfRange
 
 
 @dataclass(frozen=True)
 class Output:
-    """A leaf of what inference returns: a value of the graph, a column of the batch, or None."""
+    """A leaf of what inference returns: a recorded value, a column of the batch, or None."""
 
-    value: Value | None = None
+    value: Any = None
     column: int | None = None
     dtype: torch.dtype = torch.float32
 
@@ -42,16 +44,34 @@ class Averaging:
 
 @dataclass(eq=False)
 class Trace:
-    graph: Graph
-    refusal: str | None  # why the graph must not be used
-    counters: dict[int, int]
+    refusal: str | None  # why what was recorded must not be used
     bounds: list[Bound]
     written: list[int]  # the member's tensors that the forward pass changes
     result_bytes: int
     averaging: Averaging = field(default_factory=Averaging)
-    loss: Value | None = None
+    loss: Any = None
     outputs: list[Output] = field(default_factory=list)
     structure: Any = None  # of the outputs
+
+    # For the native engine.
+    graph: Graph = field(default_factory=Graph)
+    counters: dict[int, int] = field(default_factory=dict)
+    integer_limit: float | None = None  # on those that it is given, if it computes with any
+
+    tape: Tape | None = None  # for the vmap engine
+
+    def results(self, block: Block, computed: Iterable[Tensor]) -> Any:
+        """What inference gives for a block, with a leading axis of steps."""
+        values = iter(computed)
+        leaves = [
+            next(values)
+            if output.value
+            else None
+            if output.column is None
+            else block.leaves(output.column, 0, block.steps).cpu()
+            for output in self.outputs
+        ]
+        return pytree.tree_unflatten(leaves, self.structure)
 
 
 def snapshot_of(member: Member, purpose: Purpose, *, undoable: bool = False) -> Snapshot:
@@ -59,25 +79,20 @@ def snapshot_of(member: Member, purpose: Purpose, *, undoable: bool = False) -> 
     return Snapshot(member.model, *others, undoable=undoable)
 
 
-def torch_generators(device: torch.device | None) -> list[torch.Generator]:
-    if device is None or device.type != "cuda":
-        return [torch.default_generator]
-    return [torch.default_generator, torch.cuda.default_generators[device.index]]
-
-
 @contextlib.contextmanager
 def leaving_no_mark(member: Member, purpose: Purpose, changes: list[str]) -> Iterator[Snapshot]:
     """Puts back Python and random state, and lists in `changes` what Python state had changed."""
     snapshot = snapshot_of(member, purpose, undoable=True)
     dice = Snapshot(random.random.__self__, np.random.mtrand._rand, undoable=True)  # type: ignore[attr-defined]
-    generators = [(g, g.get_state()) for g in torch_generators(member.device())]
+    generators = [(g, g.get_state()) for g in member.generators()]
     identities = [
         (t, t.data, t.requires_grad)
         for t in snapshot.tensors
         if type(t) in (Tensor, torch.nn.Parameter) and t.is_leaf
     ]
     try:
-        yield snapshot
+        with member.cards()[0].current():
+            yield snapshot
     finally:
         with Interrupts():
             for tensor, data, requires_grad in identities:
@@ -91,21 +106,24 @@ def leaving_no_mark(member: Member, purpose: Purpose, changes: list[str]) -> Ite
                 changes.append("the forward pass draws from Python's or NumPy's random generator")
 
 
-def _custom_function(loss: Tensor) -> str | None:
-    """Its forward is recorded as ordinary ops, whose gradient is not the one it asks for."""
+def _autograd_nodes(loss: Tensor) -> set[Any]:
     seen, pending = set(), [loss.grad_fn]
     while pending:
         node = pending.pop()
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            name = type(node).__name__.removesuffix("Backward")
-            return f"it uses the custom autograd.Function {name}"
         if node is not None and node not in seen:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
-    return None
+    return seen
 
 
-def _output(recorder: Recorder, leaf: Any, columns: list[Any], versions: list[int]) -> Output:
+def _custom_function(nodes: set[Any]) -> str | None:
+    """Its forward is recorded as ordinary ops, whose gradient is not the one it asks for."""
+    kinds = [type(n) for n in nodes if isinstance(n, torch.autograd.function.BackwardCFunction)]
+    names = sorted(kind.__name__.removesuffix("Backward") for kind in kinds)
+    return f"it uses the custom autograd.Function {names[0]}" if names else None
+
+
+def _output(recorder: Listener, leaf: Any, columns: list[Any], versions: list[int]) -> Output:
     if leaf is None:
         return Output()
     if not isinstance(leaf, Tensor):
@@ -113,7 +131,7 @@ def _output(recorder: Recorder, leaf: Any, columns: list[Any], versions: list[in
     for number, column in enumerate(columns):
         if leaf is column and leaf._version == versions[number]:
             return Output(column=number)
-    if leaf.dtype == torch.float64:
+    if leaf.dtype == torch.float64 and isinstance(recorder, Recorder):
         raise Unsupported("it returns torch.float64")
     return Output(recorder.value_of(leaf), dtype=leaf.dtype)
 
@@ -145,11 +163,16 @@ def _checked_size(purpose: Purpose, result: Any) -> int:
 
 
 def _watched(
-    member: Member, purpose: Purpose, batch: Any, snapshot: Snapshot, bounds: list[Bound]
+    member: Member,
+    purpose: Purpose,
+    batch: Any,
+    snapshot: Snapshot,
+    bounds: list[Bound],
+    listener: type[Listener],
 ) -> Trace:
     trains = purpose is Purpose.TRAIN
     trained = {id(p) for p in member.optimized() if p.requires_grad} if trains else set()
-    recorder = Recorder(snapshot.tensors, trained, trains)
+    recorder = listener(snapshot.tensors, trained, trains)
     columns = pytree.tree_leaves(batch)
     try:
         if snapshot.hazard:
@@ -169,6 +192,7 @@ def _watched(
     try:
         with (
             contextlib.nullcontext() if recorder.refusal else nothing_saved,
+            portable_ops() if listener is Tape else contextlib.nullcontext(),
             functions,
             ops,
         ):
@@ -180,16 +204,27 @@ def _watched(
 
     size = _checked_size(purpose, result)
     leaves, structure = pytree.tree_flatten(result)
-    trace = Trace(recorder.graph, None, recorder.counters, bounds, list(ops.backups), size)
+    trace = Trace(None, bounds, list(ops.backups), size)
     if purpose is Purpose.EVALUATE:
         trace.averaging = _averaging(functions.losses, result[0], result[2], snapshot.tensors)
-    trace.refusal = snapshot.hazard or (trains and _custom_function(result)) or recorder.refusal
+    nodes = _autograd_nodes(result) if trains else set()
+    trace.refusal = snapshot.hazard or _custom_function(nodes) or recorder.refusal
+    if trace.refusal is not None:
+        return trace
     try:
-        if trace.refusal is None and trains:
+        if trains:
             trace.loss = recorder.value_of(result)
-        elif trace.refusal is None:
+        else:
             trace.outputs = [_output(recorder, leaf, columns, versions) for leaf in leaves]
             trace.structure = structure
+        if isinstance(recorder, Recorder):
+            trace.graph, trace.counters = recorder.graph, recorder.counters
+            trace.integer_limit = recorder.exactness.limit
+        elif isinstance(recorder, Tape):
+            outputs = [trace.loss] if trains else [o.value for o in trace.outputs if o.value]
+            reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+            recorder.finish(outputs, reached, trace.written)
+            trace.tape = recorder
     except Unsupported as reason:
         trace.refusal = str(reason)
     return trace
@@ -208,15 +243,18 @@ def _unwatched(member: Member, purpose: Purpose, batch: Any, snapshot: Snapshot)
     return _checked_size(purpose, result)
 
 
-def rehearse(member: Member, purpose: Purpose, batch: Any, bounds: list[Bound]) -> Trace:
+def rehearse(
+    member: Member, purpose: Purpose, batch: Any, bounds: list[Bound], listener: type[Listener]
+) -> Trace:
     """Raises what the member's own code raises on this batch. Changes nothing but `bounds`."""
     changes: list[str] = []
     try:
         with leaving_no_mark(member, purpose, changes) as snapshot:
             if not snapshot.is_restorable:  # a rehearsal would take what the first step needs
-                return Trace(Graph(), snapshot.hazard, {}, bounds, [], 0)
-            trace = _watched(member, purpose, copy_batch(batch, member.device()), snapshot, bounds)
-    except MemoryError:
+                return Trace(snapshot.hazard, bounds, [], 0)
+            own = copy_batch(batch, member.device())
+            trace = _watched(member, purpose, own, snapshot, bounds, listener)
+    except (MemoryError, OutOfRange):
         raise
     except Exception as error:
         failure = f"it fails when traced ({str(error).partition(chr(10))[0]})"
@@ -226,4 +264,4 @@ def rehearse(member: Member, purpose: Purpose, batch: Any, bounds: list[Bound]) 
     # Watching may be what it failed on, so only a failure without that is the user's.
     with leaving_no_mark(member, purpose, changes) as snapshot:
         size = _unwatched(member, purpose, copy_batch(batch, member.device()), snapshot)
-    return Trace(Graph(), failure, {}, bounds, [], size)
+    return Trace(failure, bounds, [], size)

@@ -11,17 +11,21 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from covey import _loop as loop
 from covey import _optimizers as optimizers
 from covey._data import Block
+from covey._each import Each
 from covey._inference import Inference, Metrics, evaluate
 from covey._interrupt import Interrupts
+from covey._loop import Loop
 from covey._member import Member, Purpose, name_members
 from covey._messages import blaming, warn
 from covey._native import Native
 from covey._progress import Progress
-from covey._router import Engine, Routing
+from covey._repeat import Repeat
+from covey._rounds import Round, Watcher, in_scheduled_parts
+from covey._router import Engine, Router, Routing
 from covey._sources import Sources
+from covey._vmap.engine import Share
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +73,29 @@ def _routing(engine: Engine, members: Sequence[Member]) -> Routing:
     return Routing(engine, members, Purpose.TRAIN)
 
 
+def _train_stacked(router: Router, work: Round, watch: Watcher) -> None:
+    shares = [Share(router.subject(*pair)) for pair in work]
+    current = router.survey.settings()
+    with (
+        Interrupts() as interrupts,
+        optimizers.settings_ahead(work, current, lambda i: shares[i].done) as settings,
+    ):
+        for share, own in zip(shares, settings, strict=True):
+            share.settings = own
+        router.vmap.train(shares, router.engine.traffic, watch, interrupts)
+
+
 def _epoch(routing: Routing, sources: Sources, tally: _Tally) -> list[float]:
     for router, work in routing.rounds(sources):
-        fast, slow = router.divide(work)
-        # The loop first, since only its members can still fail for a reason of their own.
-        loop.train(slow, router.engine.threads.limit, tally.watch)
-        Native(router).train(fast, tally.watch)
+        shares, engine = router.divide(work), router.engine
+        if shares["loop"] or shares["vmap"]:
+            with engine.limiting_pytorch():
+                # The loop first, since its members are likeliest to fail for a reason of their own.
+                Loop(shares["loop"], engine.traffic, router.entangled).train(tally.watch)
+                for part in in_scheduled_parts(shares["vmap"]):
+                    _train_stacked(router, part, tally.watch)
+        Native(router).train(shares["native"], tally.watch)
+    routing.engine.traffic.drain()
     return tally.losses()
 
 
@@ -150,8 +171,8 @@ def fit(
         or (validation is not None and (validation.runs_user_code or bool(metrics)))
         or any(member.scheduler is not None for member in members)
     )
-    with _with_gradients():
-        routing = _routing(engine, members)
+    routing = _routing(engine, members)
+    with _with_gradients(), contextlib.closing(routing):
         configs = [_config(member) for member in members]
         routing.vet(sources)
         if validation is None:
@@ -163,16 +184,20 @@ def fit(
                 if progress is not None:
                     progress.begin_epoch(epoch)
                 if runs_user_code and (epoch > 0 or validation is not None):
-                    routing.expire()
+                    routing.close()
                 losses.append(_epoch(routing, sources, _Tally(members, progress)))
+                if runs_user_code or validation is not None:
+                    routing.release()
                 _report_divergence(members, losses[-1], "the loss", f" in epoch {epoch + 1}")
                 if validation is not None:
                     if runs_user_code:
-                        validation.routing.expire()
+                        validation.routing.close()
                     scores.append(evaluate(validation, metrics))
                 _end_epoch(members, scores[-1] if scores else {"loss": torch.tensor(losses[-1])})
     if epochs:  # the last update may be the one that overflowed
-        sums = [sum(float(p.detach().sum()) for p in member.optimized()) for member in members]
+        sums = [
+            float(sum(p.detach().sum().cpu() for p in member.optimized())) for member in members
+        ]
         _report_divergence(members, list(map(operator.add, sums, losses[-1])), "a weight")
     names = scores[0] if scores else ()
     return History(
@@ -182,8 +207,17 @@ def fit(
     )
 
 
-def step(engine: Engine, members: Sequence[Member], sources: Sources) -> Tensor:
-    with _with_gradients():
-        losses = _epoch(_routing(engine, members), sources, _Tally(members, None))
+def step(engine: Engine, members: Sequence[Member], batch: tuple[Any, ...]) -> Tensor:
+    routing, losses = _routing(engine, members), None
+    is_shared = not any(isinstance(part, Each) for part in batch)
+    with _with_gradients(), contextlib.closing(routing):
+        router = routing.router()
+        if is_shared and router.repeat is not None:
+            losses = router.repeat.run(Sources.of_one_batch(members[:1], batch).only_block())
+        if losses is None:
+            sources = Sources.of_one_batch(members, batch)
+            losses = _epoch(routing, sources, _Tally(members, None))
+            if is_shared and router.bindings:
+                router.repeat = Repeat.of(router, members, sources.only_block())
     _report_divergence(members, losses, "the loss")
     return torch.tensor(losses)

@@ -51,6 +51,17 @@ class Bound:
     is_index: bool = False  # into an embedding, and not a label
 
 
+def outside(values: Tensor, classes: int | None, ignored: int | None) -> Tensor:
+    if classes is None:
+        return ~((values >= 0) & (values <= 1))
+    values = values.long()
+    return ((values < 0) | (values >= classes)) & (values != (0 if ignored is None else ignored))
+
+
+class OutOfRange(ValueError):
+    """Raised before an op would fail on a GPU, where that ends all use of the card."""
+
+
 class OpWatcher(TorchDispatchMode):
     """Passes ops to the recorder, and notes what any engine needs to know of them."""
 
@@ -103,7 +114,7 @@ class OpWatcher(TorchDispatchMode):
             if func.namespace != "aten":
                 self.recorder.refuse(f"{func}{location()} is not supported")
             elif self.recording:
-                self.recorder.record(name, func, _with_defaults(func, args), kwargs, result)
+                self.recorder.record(name, func, with_defaults(func, args), kwargs, result)
         return result
 
     def _origin(self, tensor: Tensor) -> tuple[int, Tensor, Tensor] | None:
@@ -128,13 +139,15 @@ class OpWatcher(TorchDispatchMode):
         self, target: Tensor, classes: int | None, ignored: int | None, *, is_index: bool = False
     ) -> None:
         origin = self._origin(target)
-        if origin is None:
-            return
-        column, leaf, positions = origin
-        positions = positions.unique()
-        elements = (positions % leaf[0].numel()).unique()
-        if len(positions) == len(elements) * len(leaf):  # the same in every row
-            self._bounds.append(Bound(column, tuple(elements.tolist()), classes, ignored, is_index))
+        if origin is not None:
+            column, leaf, positions = origin
+            positions = positions.unique()
+            elements = (positions % leaf[0].numel()).unique()
+            if len(positions) == len(elements) * len(leaf):  # the same in every row
+                bound = Bound(column, tuple(elements.tolist()), classes, ignored, is_index)
+                self._bounds.append(bound)
+        if target.is_cuda and (bad := target[outside(target, classes, ignored)]).numel():
+            raise OutOfRange(f"{bad[0].item()} is out of range{location()}")
 
 
 def _changes_nothing(tensor: Tensor, shape: Any, strides: Any, offset: Any = None) -> bool:
@@ -146,7 +159,7 @@ def _changes_nothing(tensor: Tensor, shape: Any, strides: Any, offset: Any = Non
     )
 
 
-def _with_defaults(func: Any, args: Sequence[Any]) -> list[Any]:
+def with_defaults(func: Any, args: Sequence[Any]) -> list[Any]:
     """The dispatcher leaves out trailing arguments that equal their defaults."""
     omitted = func._schema.arguments[len(args) :]
     return [*args, *(argument.default_value for argument in omitted if not argument.kwarg_only)]

@@ -1,5 +1,5 @@
 /* What libcovey_jobs exports to covey's own Python package. Unlike covey.h, it promises nothing.
- * The first two groups run in the user's process, and return their errors. */
+ * The first three groups run in the user's process, and return their errors. */
 #pragma once
 
 #include "covey.h"
@@ -31,6 +31,21 @@ COVEY_API covey_status covey_range_check(covey_scale scale, double low, double h
 /* Draw number `index` of the stream that `seed` and `name` select. Both ends are included. */
 COVEY_API double covey_range_draw(covey_scale scale, double low, double high, uint64_t seed,
                                   const char *name, int64_t index);
+
+/* ---- A fleet's members on several cards ---- */
+
+typedef struct covey_load {
+    double cost, bytes;
+} covey_load;
+
+typedef struct covey_card {
+    double speed, room; /* the cost that it gets through in a given time, and its free bytes */
+    double cost;        /* of what it already has */
+} covey_card;
+
+/* Writes each member's card, and adds the member to it. One that fits nowhere gets the emptiest. */
+COVEY_API covey_status covey_spread(int *chosen, const covey_load *members, int count,
+                                    covey_card *cards, int card_count);
 
 /* ---- The Python server and its keepers, which fork through Python so that it stays sound ---- */
 

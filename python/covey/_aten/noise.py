@@ -58,4 +58,5 @@ def _standard_normal(call: Call, _shape: Any) -> Value:
 @_draws("normal")
 def _normal(call: Call, *args: Any) -> Value:
     mean, deviation = args[1:] if call.op.overloadpacket.__name__ == "normal_" else args[:2]
-    return _standard_normal(call, None) * call.operand(deviation) + call.operand(mean)
+    drawn: Value = _standard_normal(call, None) * call.operand(deviation) + call.operand(mean)
+    return drawn

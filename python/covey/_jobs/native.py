@@ -1,10 +1,29 @@
 """The declarations of src/jobs/private.h."""
 
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    Structure,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int64,
+    c_uint64,
+    c_void_p,
+)
 
 from covey._library import Status, error_for, load
 
 JOB_LIMIT = 1_000_000
+
+
+class Load(Structure):
+    _fields_ = (("cost", c_double), ("bytes", c_double))
+
+
+class Card(Structure):
+    _fields_ = (("speed", c_double), ("room", c_double), ("cost", c_double))
+
 
 lib = load(
     "libcovey_jobs.so",
@@ -19,6 +38,7 @@ lib = load(
         "segment_holds": (c_bool, c_int, c_int64, c_void_p, c_int64),
         "range_check": (c_int, c_int, c_double, c_double),
         "range_draw": (c_double, c_int, c_double, c_double, c_uint64, c_char_p, c_int64),
+        "spread": (c_int, POINTER(c_int), POINTER(Load), c_int, POINTER(Card), c_int),
         "server_next": (c_int, c_int, c_int, c_bool),
         "server_compact": (None,),
         "server_forked": (None, c_int),

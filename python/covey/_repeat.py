@@ -1,0 +1,116 @@
+"""`step`'s short cut: runs the tasks of the step before on a new batch."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from covey import _optimizers as optimizers
+from covey._binding import Binding, feed_of
+from covey._bounds import check_bounds
+from covey._data import Block
+from covey._interrupt import Interrupts
+from covey._library import Optimizer, Task, array
+from covey._member import Member
+from covey._messages import blaming
+from covey._router import Router
+
+_PROGRESS = np.dtype(
+    {
+        "names": (names := ["seed", "stream", "first_step", "steps_done", "loss_sum"]),
+        "formats": [np.uint64, np.uint64, np.uint64, np.int64, np.float64],
+        "offsets": [getattr(Task, name).offset for name in names],
+        "itemsize": ctypes.sizeof(Task),
+    }
+)
+
+
+def _state_names(settings: Sequence[Optimizer]) -> tuple[Any, ...]:
+    return tuple(optimizers.state_names([group]) for group in settings)
+
+
+class Repeat:
+    """Good while its router is. The members share the batch, and all run natively in place."""
+
+    def __init__(self, router: Router, members: Sequence[Member], block: Block) -> None:
+        self._survey, self._threads = router.survey, router.engine.threads
+        self._members, self._signature = members, block.signature
+        self._settings = router.survey.settings()
+        self._names = [_state_names(self._settings[member]) for member in members]
+        routes = [router.route(member, block) for member in members]
+        self._bindings: list[Binding] = [
+            router.bindings[pair] for pair in zip(routes, self._names, strict=True)
+        ]
+        if any(route.trace.integer_limit is not None for route in routes):
+            raise LookupError
+        traces = {
+            route.trace: member for route, member in zip(routes[::-1], members[::-1], strict=True)
+        }
+        self._bounded = [(member, trace.bounds) for trace, member in traces.items()]
+        self._written = [tensor for binding in self._bindings for tensor in binding.written]
+        self._counting = [binding for binding in self._bindings if binding.counters]
+        self._scheduled = [member for member in members if member.is_scheduled_each("step")]
+        self._feed = feed_of(block)
+        self._tasks = (Task * len(members))()
+        self._progress = np.frombuffer(memoryview(self._tasks).cast("B"), _PROGRESS)
+        for task, member, route, binding in zip(
+            self._tasks, members, routes, self._bindings, strict=True
+        ):
+            assert route.plan is not None
+            task.plan, task.feed, task.steps = route.plan.handle, ctypes.pointer(self._feed), 1
+            task.states, task.state_count = binding.states, len(binding.states)
+            task.optimizers = array(Optimizer, self._settings[member])
+            task.group_count, task.clip_norm = len(self._settings[member]), member.clip_norm or 0
+        self._routes = routes  # which keep the plans and the traces' numbers alive
+
+    @classmethod
+    def of(cls, router: Router, members: Sequence[Member], block: Block) -> "Repeat | None":
+        try:
+            return cls(router, members, block)
+        except LookupError:
+            return None
+
+    def _follow_settings(self) -> bool:
+        """False if they now need other state."""
+        settings = self._survey.settings()
+        if settings is not self._settings:
+            if [_state_names(settings[member]) for member in self._members] != self._names:
+                return False
+            for task, member in zip(self._tasks, self._members, strict=True):
+                task.optimizers = array(Optimizer, settings[member])
+            self._settings = settings
+        return True
+
+    def run(self, block: Block) -> list[float] | None:
+        """The losses; or None, with nothing changed, if this step is not like the one before."""
+        if block.signature != self._signature or not self._follow_settings():
+            return None
+        vetted: dict[Any, Any] = {}
+        for member, bounds in reversed(self._bounded):
+            check_bounds(member, block, bounds, vetted)
+        feed, progress = feed_of(block), self._progress
+        self._feed.columns = feed.columns
+        progress["seed"] = [member.seed for member in self._members]
+        progress["stream"] = [member.stream for member in self._members]
+        progress["first_step"] = [member.steps for member in self._members]
+        with Interrupts() as interrupts:
+            try:
+                self._threads.run(self._tasks, self._members, interrupts)
+            finally:
+                self._settle(progress["steps_done"].tolist())
+        losses: list[float] = progress["loss_sum"].tolist()
+        return losses
+
+    def _settle(self, steps: list[int]) -> None:
+        for member, taken in zip(self._members, steps, strict=True):
+            member.steps += taken
+        torch.autograd.graph.increment_version(self._written)
+        if not (self._counting or self._scheduled):
+            return
+        for member, binding, taken in zip(self._members, self._bindings, steps, strict=True):
+            binding.count(taken)
+            if taken and member.is_scheduled_each("step"):
+                with blaming(member):
+                    optimizers.step_scheduler(member.optimizer, member.scheduler)

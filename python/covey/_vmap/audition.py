@@ -1,0 +1,181 @@
+"""Whether a group may use the vmap engine: it must agree with PyTorch, and for "auto" be faster."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from covey import _optimizers as optimizers
+from covey._attempt import TOLERANCE, Attempt, Subject, verdict_of
+from covey._cards import Card
+from covey._data import copy_batch
+from covey._interrupt import Interrupts
+from covey._loop import train_step
+from covey._member import Purpose, without_autocast
+from covey._recent import Recent
+from covey._traffic import Traffic
+from covey._vmap import noise
+from covey._vmap.engine import Share, Vmap
+from covey._vmap.program import WARM_UPS
+from covey._vmap.replay import Replay
+from covey._vmap.tape import Tape, portable_ops
+from covey._watch import with_defaults
+
+_TIMED_STEPS = 3
+_KEY = (0x2545F491, 0x4F6CDD1D)
+# With 8 or 10 bits of mantissa, as in bfloat16 or the TF32 of a GPU's convolutions.
+_COARSE_TOLERANCE = 20 * TOLERANCE
+
+
+class _Draws(TorchDispatchMode):
+    """Gives PyTorch's random ops the values that a replay draws with this key."""
+
+    def __init__(self, key: Tensor) -> None:
+        TorchDispatchMode.__init__(self)
+        self._key, self._count = key, 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name not in noise.DRAWS:
+            return result
+        first = pytree.tree_leaves(result)[0]
+        bits = noise.table(self._count, first.shape).to(self._key.device)
+        self._count += 1
+        drawn = noise.draw(name, bits, self._key, with_defaults(func, args), first.dtype)
+        return drawn if isinstance(drawn, tuple) else result.copy_(drawn)
+
+
+class _VmapAttempt(Attempt):
+    def __init__(self, subject: Subject, tape: Tape, number: int) -> None:
+        super().__init__(subject, tape.state, tape.trained, number)
+        self._tape, self._card = tape, subject.member.cards()[0]
+        self._key = torch.tensor(_KEY, dtype=torch.int32, device=self._card.device)
+        is_half = any(form.dtype in (torch.float16, torch.bfloat16) for form in tape.forms)
+        convolves = any(op.name == "convolution" for op in tape.ops)
+        is_tf32 = convolves or torch.get_float32_matmul_precision() != "highest"
+        if is_half or (is_tf32 and self._card.device.type != "cpu"):
+            self.tolerance = _COARSE_TOLERANCE
+
+    @contextlib.contextmanager
+    def _same_draws(self) -> Iterator[None]:
+        with portable_ops(), _Draws(self._key):
+            yield
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The member's row comes second, behind one whose weights differ."""
+        state = {}
+        for number in self._tape.state:
+            own, is_trained = (
+                tensors[number].detach().to(self._card.device),
+                number in self._trained,
+            )
+            state[number] = torch.stack([own / 2 if is_trained else own, own])
+            state[number].requires_grad_(is_trained)
+        batch = pytree.tree_leaves(copy_batch(self._block.batch(0), self._card.device))
+        keys = torch.stack([self._key + 2, self._key])
+        replay = Replay([self._tape] * 2, self._card)
+        with without_autocast():
+            outputs = replay(list(state.values()), [False] * len(state), batch, True, keys)
+            for number in self._subject.trace.written:
+                tensors[number].copy_(state[number][1])
+            if not self._trains:
+                return [output[1] for output in outputs]
+            gradients = torch.autograd.grad(outputs[0].sum(), [state[n] for n in self._trained])
+        return [outputs[0][1].detach().reshape(()), *(gradient[1] for gradient in gradients)]
+
+
+def _failure(error: Exception) -> str:
+    return f"it fails under vmap ({str(error).partition(chr(10))[0]})"
+
+
+def _self_check(share: Share) -> tuple[str | None, bool]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        try:
+            return verdict_of(functools.partial(_VmapAttempt, share.subject, share.tape))
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+            return _failure(error), False
+
+
+def _seconds(card: Card, step: Callable[[], Any]) -> float:
+    """The best of a few, once any capture is done."""
+    times = []
+    for _ in range(WARM_UPS * card.is_asynchronous + 1 + _TIMED_STEPS):
+        start = time.perf_counter()
+        step()
+        card.mark()()
+        times.append(time.perf_counter() - start)
+    return min(times[-_TIMED_STEPS:])
+
+
+def _loop_seconds(subject: Subject) -> float:
+    member, card = subject.member, subject.member.cards()[0]
+    batch = copy_batch(subject.block.batch(0), card.device)
+    step: Any = functools.partial(member.compute, subject.purpose)
+    if subject.purpose is Purpose.TRAIN:
+        optimizer = optimizers.fresh_copy(member, {id(p): p for p in member.optimized()})
+        twin = dataclasses.replace(member, optimizer=optimizer, scheduler=None)
+        step = functools.partial(train_step, twin)
+    assert subject.trace.tape is not None
+    changing = (*subject.trace.tape.trained, *subject.trace.written)
+    with subject.holding({n: subject.tensors[n].detach().clone() for n in changing}):
+        return _seconds(card, lambda: step(copy_batch(batch, None)))
+
+
+def _vmap_seconds(shares: Sequence[Share], limits: dict[Any, int]) -> float:
+    """Of the steps alone: a real run spreads the rest of its work over many."""
+    blocks = {block: block.part(0, 1) for block in {share.subject.block for share in shares}}
+    trial = [
+        Share(dataclasses.replace(s.subject, block=blocks[s.subject.block]), s.settings)
+        for s in shares
+    ]
+    times: list[float] = []
+    vmap = Vmap(shares[0].subject.purpose, limits, lambda *step: times.append(_seconds(*step)))
+    with Interrupts() as interrupts:
+        vmap.run(trial, Traffic(), lambda *_: None, interrupts)
+    return sum(times)
+
+
+def _race(shares: Sequence[Share], limits: dict[Any, int]) -> tuple[bool, str]:
+    if len(shares) == 1 and not shares[0].member.cards()[0].is_asynchronous:
+        return False, "there is no member like it for vmap to stack it with"
+    try:
+        stacked = _vmap_seconds(shares, limits)
+    except (MemoryError, ValueError) as error:
+        return False, _failure(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+    looped = _loop_seconds(shares[0].subject) * len(shares)
+    return stacked < looped, (
+        f"a step of {len(shares)} took {stacked * 1e3:.3g} ms on vmap and "
+        f"{looped * 1e3:.3g} ms on loop"
+    )
+
+
+class Auditions:
+    """Remembers the verdicts."""
+
+    def __init__(self, capacity: int) -> None:
+        self.limits: dict[Any, int] = {}  # how many members of a kind fit on their card
+        self._checks = Recent[tuple[str | None, bool]](capacity)
+        self._races = Recent[tuple[bool, str]](capacity)
+
+    def fault(self, share: Share) -> str | None:
+        """Why its tape must not be used, if so."""
+        key = (share.key, type(share.member.model), type(share.member.loss))
+        fault, lasts = self._checks.get(key, lambda: _self_check(share))
+        if not lasts:
+            del self._checks.entries[key]
+        return fault
+
+    def race(self, shares: Sequence[Share]) -> tuple[bool, str]:
+        """Whether vmap is the faster, and what was measured."""
+        return self._races.get((shares[0].key, len(shares)), lambda: _race(shares, self.limits))
