@@ -14,17 +14,19 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import covey
-from peers import Covey, Data, Loop, Processes, Vmap, make_models
+from peers import Covey, CoveySteps, CoveyVmap, Data, Loop, Predicting, Processes, Vmap, make_models
 from tables import cell, table
 from workloads import WORKLOADS
 
-NATIVE_WORKLOADS = ("tiny", "mlp", "lenet", "resnet")
 PEERS = {"loop": Loop, "processes": Processes, "vmap": Vmap}
+WITHOUT_VMAP = ("lstm",)
+PREDICTED = ("tiny", "lenet")
+SCALED = ("tiny", "mlp", "lenet", "resnet")
 
 
-def check_parity(name: str, data: Data) -> None:
+def check_parity(kind: type[Covey], name: str, data: Data) -> None:
     """Nothing is timed that does not take PyTorch's step."""
-    workload, subject = WORKLOADS[name], Covey(name, data)
+    workload, subject = WORKLOADS[name], kind(name, data)
     x, y = (column[: workload.batch] for column in data)
     twins = copy.deepcopy(subject.models)
     subject.fleet.step(x, y)
@@ -51,15 +53,53 @@ def race(runners: dict, seconds: float, repeats: int) -> dict[str, list[float]]:
     return rates
 
 
+def medians(rates: dict[str, list[float]]) -> dict[str, float]:
+    return {label: statistics.median(values) for label, values in rates.items()}
+
+
 def compare_with_peers(names: list[str], seconds: float, repeats: int) -> None:
-    table("Workload", *PEERS, "covey", "times the best")
+    kinds = {**PEERS, "covey": Covey, "covey's vmap": CoveyVmap}
+    table("Workload", *PEERS, "covey", "times the best", "covey's vmap", "times vmap")
     for name in names:
         data = WORKLOADS[name].data()
-        check_parity(name, data)
-        runners = {label: kind(name, data) for label, kind in {**PEERS, "covey": Covey}.items()}
-        rates = race(runners, seconds, repeats)
-        best = max(statistics.median(rates[label]) for label in PEERS)
-        ratio = statistics.median(rates["covey"]) / best
+        able = {
+            label: kinds[label]
+            for label in kinds
+            if name not in WITHOUT_VMAP or "vmap" not in label
+        }
+        for label in able.keys() - PEERS:
+            check_parity(able[label], name, data)
+        rates = race({label: kind(name, data) for label, kind in able.items()}, seconds, repeats)
+        speeds = medians(rates)
+        cells = [cell(rates[label]) if label in able else "cannot" for label in kinds]
+        cells.insert(-1, f"{speeds['covey'] / max(speeds.get(label, 0) for label in PEERS):.2f}")
+        stacked = speeds["covey's vmap"] / speeds["vmap"] if "vmap" in able else None
+        cells.append("" if stacked is None else f"{stacked:.2f}")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def compare_steps(seconds: float, repeats: int) -> None:
+    table("Workload", "vmap", "fleet.step", "times vmap")
+    data = WORKLOADS["tiny"].data()
+    rates = race({"vmap": Vmap("tiny", data), "step": CoveySteps("tiny", data)}, seconds, repeats)
+    ratio = medians(rates)["step"] / medians(rates)["vmap"]
+    print(f"| tiny | {' | '.join(map(cell, rates.values()))} | {ratio:.2f} |", flush=True)
+
+
+def compare_predictions(names: list[str], seconds: float, repeats: int) -> None:
+    sizes = (32, 512, Predicting.ROWS)
+    table(
+        "Rows a second",
+        *(f"loop, batches of {size:,}" for size in sizes),
+        "predict",
+        "times the best",
+    )
+    for name in names:
+        data = WORKLOADS[name].data()
+        runners = {size: Predicting(name, data, size) for size in (*sizes, None)}
+        torch.testing.assert_close(runners[None].predict(), runners[512].predict())
+        rates = race(runners, seconds / 2, repeats)
+        ratio = medians(rates)[None] / max(medians(rates)[size] for size in sizes)
         print(f"| {name} | {' | '.join(map(cell, rates.values()))} | {ratio:.2f} |", flush=True)
 
 
@@ -90,19 +130,23 @@ def first_step_seconds() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=NATIVE_WORKLOADS, metavar="WORKLOAD")
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD")
     parser.add_argument("--seconds", type=float, default=5, help="of each measurement")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    if unknown := set(args.workloads) - set(NATIVE_WORKLOADS):
-        parser.error(f"{', '.join(unknown)}: the workloads are {', '.join(NATIVE_WORKLOADS)}")
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"{', '.join(unknown)}: the workloads are {', '.join(WORKLOADS)}")
 
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     processor = next((x.partition(": ")[2] for x in lines if x.startswith("model name")), "unknown")
     print(f"{processor}, {torch.get_num_threads()} cores, PyTorch {torch.__version__}")
     print(f"Model-steps a second: the median of {args.repeats}, and half their range.")
     compare_with_peers(args.workloads, args.seconds, args.repeats)
-    compare_thread_counts(args.workloads, args.seconds, args.repeats)
+    timing = args.seconds, args.repeats
+    if "tiny" in args.workloads:
+        compare_steps(*timing)
+    compare_predictions([name for name in args.workloads if name in PREDICTED], *timing)
+    compare_thread_counts([name for name in args.workloads if name in SCALED], *timing)
 
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as fresh:

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import covey
 from workloads import WORKLOADS, Workload
@@ -119,11 +120,14 @@ class Vmap:
         return len(losses)
 
     def measure(self, seconds: float) -> float:
-        return rate(self._advance, seconds)
+        with sdpa_kernel(SDPBackend.MATH):  # the fused attention has no batching rule
+            return rate(self._advance, seconds)
 
 
 class Covey:
     """One whole call of `fit`, so its tracing and checks are in the time."""
+
+    ENGINE = "native"
 
     def __init__(
         self, name: str, data: Data, count: int | None = None, cpus: int | None = None
@@ -135,7 +139,7 @@ class Covey:
             for model in self.models
         ]
         self.fleet = covey.Fleet(
-            self.models, optimizers, nn.CrossEntropyLoss(), engine="native", cpus=cpus, seed=0
+            self.models, optimizers, nn.CrossEntropyLoss(), engine=self.ENGINE, cpus=cpus, seed=0
         )
         self._latest_rate = 0.0
 
@@ -155,3 +159,39 @@ class Covey:
             len(self.fleet) * epochs * (rows // size) / (time.perf_counter() - start)
         )
         return self._latest_rate
+
+
+class CoveyVmap(Covey):
+    ENGINE = "vmap"
+
+
+class CoveySteps(Covey):
+    """A call of `step` for each batch, with all its guards."""
+
+    def __init__(self, name: str, data: Data) -> None:
+        super().__init__(name, data)
+        self._batches = batches(data, self._workload.batch)
+
+    def measure(self, seconds: float) -> float:
+        return rate(lambda: len(self.fleet.step(*next(self._batches))), seconds)
+
+
+class Predicting:
+    """Timed as rows a second, over all models. With a batch size it is a plain loop."""
+
+    ROWS = 4096
+
+    def __init__(self, name: str, data: Data, batch_size: int | None = None) -> None:
+        self._models = make_models(WORKLOADS[name], WORKLOADS[name].models)
+        self._fleet = covey.Fleet(self._models, engine="native")
+        self._x, self._batch_size = data[0][: self.ROWS], batch_size
+
+    def predict(self) -> Tensor:
+        if self._batch_size is None:
+            return self._fleet.predict(self._x)
+        with torch.inference_mode():
+            parts = self._x.split(self._batch_size)
+            return torch.stack([torch.cat([model(x) for x in parts]) for model in self._models])
+
+    def measure(self, seconds: float) -> float:
+        return rate(lambda: self.predict().shape[:2].numel(), seconds)

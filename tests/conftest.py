@@ -10,6 +10,6 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["native", "loop"])
+@pytest.fixture(params=["native", "vmap", "loop"])
 def engine(request):
     return request.param

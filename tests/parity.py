@@ -48,7 +48,7 @@ def step_alone(model, optimizer, batch, loss=None, forward=None, clip_norm=None)
 
 
 def flat(tensors):
-    return torch.cat([torch.zeros(0), *(t.detach().flatten().double() for t in tensors)])
+    return torch.cat([torch.zeros(0), *(t.detach().flatten().double().cpu() for t in tensors)])
 
 
 def state_of(model, optimizer):
@@ -131,7 +131,7 @@ def assert_parity(
                 losses.append(step_alone(*pair, part, per_member(loss, index), **own))
                 if schedulers:
                     schedulers[index].step()
-            expected = torch.stack(losses).mean().float()
+            expected = torch.stack(losses).mean().float().cpu()
             torch.testing.assert_close(history.loss[0, index], expected, rtol=limit / 10, atol=1e-5)
         assert_close(models, optimizers, twins, twin_optimizers, starts, median_limit, limit)
         done = steps

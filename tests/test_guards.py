@@ -1,4 +1,4 @@
-"""What a trace would get silently wrong must run on the loop engine, and be right there."""
+"""What a trace would get silently wrong must run on another engine, and be right there."""
 
 import copy
 import itertools
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import covey
-from covey import _aten, _router, _selfcheck
+from covey import _aten, _attempt, _router, _selfcheck
 from covey._library import Function
 from parity import (
     Around,
@@ -48,7 +48,7 @@ def hooked(x):
 
 def written_through_a_view(x):
     x = x.clone()
-    x[:, 0].mul_(2)
+    x.transpose(1, 2)[:, 0].mul_(2)
     return x
 
 
@@ -101,8 +101,18 @@ class Peeking(nn.BatchNorm1d):
         return x * self.running_var.clone()[:, None] * 0.1 + super().forward(x)
 
 
-TRAPS = {
+# The vmap engine replays PyTorch's own ops, so it can run these.
+NATIVE_TRAPS = {
     "statistics that are also read": lambda: Around(Peeking(4)),
+    "aten.sort at .*test_guards.py:": around(lambda x: x.sort(1).values),
+    "through another view": around(written_through_a_view),
+    "in place, under no_grad": around(written_without_gradient),
+    "in torch.float64": around(lambda x: x.double().tanh().float()),
+    "writing to a parameter or buffer": around(Averaging),
+    "too large for float32": around(lambda x: x * ((x * 9).long() % 2)),
+}
+
+TRAPS = {
     "Tensor.item at .*test_guards.py:": around(lambda x: x / (1 + x.abs().max().item())),
     "Tensor.tolist": around(lambda x: x * x[0, 0].tolist()[0]),
     "Tensor.numpy": around(lambda x: x * float(x.detach().numpy().std())),
@@ -110,14 +120,9 @@ TRAPS = {
     "a branch on a tensor": around(lambda x: x if x.sum() > 0 else -x),
     "Tensor.register_hook": around(hooked),
     "custom autograd.Function Reverse": around(Reverse.apply),
-    "aten.cumsum at .*test_guards.py:": around(lambda x: x.cumsum(1)),
     "aten.index": around(lambda x: x * x[x > 0].mean()),
-    "the indices of max": around(lambda x: x * x.max(1, keepdim=True).indices),
-    "through another view": around(written_through_a_view),
-    "in place, under no_grad": around(written_without_gradient),
-    "in torch.float64": around(lambda x: x.double().tanh().float()),
+    "tensor_split": around(lambda x: x.tensor_split(x[0, 0].argmax()[None], 2)[1].sum(2)),
     "changes `calls`": around(Counting),
-    "writing to a parameter or buffer": around(Averaging),
     "Tensor.data": lambda: Around(Clipping(6, 6)),
     "a Tanh has a hook": with_hook("register_forward_hook", lambda m, i, out: out * 2),
     "Tanh has a hook": with_hook("register_full_backward_hook", lambda m, g, _: (2 * g[0],)),
@@ -130,13 +135,22 @@ def test_a_trap_falls_back_with_one_warning(reason):
     with pytest.warns(UserWarning, match=f"members 0-2: .*{reason}") as caught:
         assert_parity(TRAPS[reason], labelled(160), engine="auto", runs_on="loop")
     assert len(caught) == 1
+    with pytest.raises(ValueError, match=f'engine="vmap" cannot run members 0-2: .*{reason}'):
+        make_fleet(TRAPS[reason], engine="vmap")[0].fit(labelled())
+
+
+@pytest.mark.parametrize("reason", NATIVE_TRAPS)
+def test_what_only_the_native_engine_would_get_wrong_is_right_on_vmap(reason):
+    with pytest.raises(ValueError, match=f"members 0-2: .*{reason}"):
+        make_fleet(NATIVE_TRAPS[reason])[0].fit(labelled())
+    assert_parity(NATIVE_TRAPS[reason], labelled(160), engine="vmap")
 
 
 def test_naming_the_native_engine_makes_it_an_error():
-    fleet, *members = make_fleet(around(lambda x: x.cumsum(1)))
+    fleet, *members = make_fleet(around(lambda x: x.sort(1).values))
     with (
         Untouched(*members),
-        pytest.raises(ValueError, match=r"cannot run members 0-2: aten\.cumsum"),
+        pytest.raises(ValueError, match=r"cannot run members 0-2: aten\.sort"),
     ):
         fleet.fit(labelled())
 
@@ -172,7 +186,7 @@ class CountingOnTheClass(nn.Module):
         (lambda x: x * NUMPY.random(), "a random generator"),
         (lambda x: x * next(TICKS), "an iterator"),
         (lambda x: x * (time.time() > 0), "the clock"),
-        (lambda x: x + torch.randn_like(x), "aten.randn_like"),
+        (lambda x: x + torch.poisson(x.abs()), "aten.poisson"),
         (lambda x: QUEUE.put(0) or x, r"an object \(Queue\)"),
         (lambda x: torch.manual_seed(0) and x, "seeds PyTorch's generator"),
         (count_globally, "changes `CALLS`"),
@@ -347,7 +361,7 @@ def test_the_self_check_catches_a_wrong_translation(wrong, symptom, monkeypatch)
     with pytest.warns(
         UserWarning, match=f"self-check disagreed with PyTorch 4 times, on {symptom}"
     ):
-        assert_parity(perceptron, labelled(160), engine="auto", runs_on="loop")
+        assert_parity(perceptron, labelled(160), members=1, engine="auto", runs_on="loop")
 
 
 def test_the_self_check_catches_a_wrong_update(monkeypatch):
@@ -364,9 +378,9 @@ def test_the_self_check_catches_a_wrong_update(monkeypatch):
 
 
 def test_one_disagreement_is_forgiven(monkeypatch):
-    verdicts, mismatch = ["the gradients"], _selfcheck._Attempt.mismatch
+    verdicts, mismatch = ["the gradients"], _attempt.Attempt.mismatch
     monkeypatch.setattr(
-        _selfcheck._Attempt, "mismatch", lambda self: verdicts.pop() if verdicts else mismatch(self)
+        _attempt.Attempt, "mismatch", lambda self: verdicts.pop() if verdicts else mismatch(self)
     )
     assert_parity(perceptron, labelled(160))
     assert not verdicts
@@ -387,13 +401,13 @@ def test_mixed_architectures_and_engines_share_a_fleet():
     builds = [
         perceptron,
         around(torch.relu),
-        around(lambda x: x.cumsum(1)),
+        around(lambda x: x.sort(1).values),
         lambda: nn.Linear(6, 3),
     ]
     models, data = [build() for build in builds], labelled(100)
     twins, starts = copy.deepcopy(models), [flat(m.parameters()) for m in models]
     fleet = covey.Fleet(models, map(sgd, models), nn.CrossEntropyLoss(), seed=3)
-    with pytest.warns(UserWarning, match=r"for member 2: aten\.cumsum"):
+    with pytest.warns(UserWarning, match=r"for member 2: aten\.sort"):
         fleet.fit(data, epochs=2, validation=data)
     assert fleet.engines == ["native", "native", "loop", "native"]
     covey.Fleet(twins, map(sgd, twins), nn.CrossEntropyLoss(), seed=3, engine="loop").fit(

@@ -330,6 +330,19 @@ def test_layer(name):
         torch.testing.assert_close(output, member.model.eval()(data[0][:32]), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", [*FUNCTIONS, *LAYERS])
+def test_on_vmap(name):
+    def build():
+        return Around(FUNCTIONS[name]) if name in FUNCTIONS else around_layer(name)
+
+    options = {"optimizer": gentle, "engine": "vmap", "rule": [(3, 1e-3, 1e-3)]}
+    if name.startswith("lstm"):
+        with pytest.raises(ValueError, match="vmap has no rule for recurrent layers"):
+            assert_parity(build, labelled(24), **options)
+    else:
+        assert_parity(build, labelled(24), **options)
+
+
 def test_the_tables_above_reach_every_translation(monkeypatch):
     seen, record = set(), Recorder.record
 

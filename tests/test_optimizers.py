@@ -121,7 +121,7 @@ def test_step_schedule(name, make, engine):
 
 
 def test_a_schedule_longer_than_is_worked_out_at_once(monkeypatch):
-    monkeypatch.setattr(covey._native, "_SCHEDULED_STEPS", 1)
+    monkeypatch.setattr(covey._rounds, "_SCHEDULED_STEPS", 1)
     assert_parity(perceptron, labelled(160), scheduler=SCHEDULERS["lambda"], rule=TIGHT)
 
 

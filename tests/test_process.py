@@ -41,14 +41,15 @@ def endless(rows=200_000):
     return x.expand(rows, -1, -1, -1), y.expand(rows)
 
 
-def interrupt_once_training(model):
+def interrupt_once_training(fleet):
     """Returns a list that will hold when the signal was sent."""
-    sent, before = [], model[0].weight.detach().numpy().copy()
-    weight = model[0].weight.detach().numpy()
+    member = fleet._members[0]
+    weight = member.model[0].weight.detach().numpy()
+    sent, before = [], weight.copy()
 
     def watch():
         deadline = time.monotonic() + 60
-        while (weight == before).all() and time.monotonic() < deadline:
+        while (weight == before).all() and not member.steps and time.monotonic() < deadline:
             time.sleep(0.01)
         time.sleep(0.2)
         sent.append(time.monotonic())
@@ -70,7 +71,7 @@ def scheduled_fleet(engine, members=5):
 def test_ctrl_c_returns_at_once_and_leaves_whole_steps(engine):
     data = endless()
     fleet, models, schedulers = scheduled_fleet(engine)
-    handler, sent = signal.getsignal(signal.SIGINT), interrupt_once_training(models[0])
+    handler, sent = signal.getsignal(signal.SIGINT), interrupt_once_training(fleet)
     with pytest.raises(KeyboardInterrupt):
         fleet.fit(data)
     assert time.monotonic() - sent[0] < 1
@@ -93,7 +94,7 @@ def test_a_handler_that_does_not_raise_costs_no_steps():
     calls = []
     before = signal.signal(signal.SIGINT, lambda *_: calls.append(1))
     try:
-        interrupt_once_training(models[0])
+        interrupt_once_training(fleet)
         epochs = 0
         while not calls:
             fleet.fit(endless(32 * 200))

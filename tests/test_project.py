@@ -103,7 +103,7 @@ def test_the_lenets_reach_85_percent():
 
 def test_the_benchmark_runs():
     output = run(sys.executable, ROOT / "bench/fleets.py", "tiny", "--seconds", 0.1, "--repeats", 1)
-    assert len(re.findall(r"^\| tiny \|.*\d \|$", output, re.MULTILINE)) == 3
+    assert len(re.findall(r"^\| tiny \|.*\d \|$", output, re.MULTILINE)) == 5
 
 
 def test_the_jobs_benchmark_runs():

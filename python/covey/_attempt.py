@@ -20,6 +20,9 @@ from covey._trace import Trace, leaving_no_mark
 # by over 1e-3. A wrong one differs every time.
 ATTEMPTS = 4
 TOLERANCE = 5e-3
+# A deep network such as MobileNet has so many that it differs every time, but by less than this.
+_EXPLICABLE = 0.1
+_NUDGE = 2**-22
 _SANE = 1e3  # larger weights are a diverged member's, and would prove nothing
 
 
@@ -42,10 +45,14 @@ class Subject:
             yield
 
 
+def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
+    noise = torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu")
+    return noise.to(like.device)
+
+
 def _scratch(tensor: Tensor, generator: torch.Generator) -> Tensor:
     values = tensor.detach().contiguous()
-    noise = torch.randn(values.shape, generator=generator, dtype=values.dtype, device="cpu")
-    noise = noise.to(values.device)
+    noise = _noise(values, generator)
     if not values.abs().max() < _SANE:
         return noise / math.sqrt(values[0].numel() if values.dim() else 1)
     # Without noise, a layer that starts at zero would hide all that comes before it.
@@ -120,6 +127,16 @@ class Attempt:
                 gradients = torch.autograd.grad(result, [*trained, *others], allow_unused=True)
         return [result.detach().reshape(()), *(g for g in gradients if g is not None)]
 
+    def _gradient_error(self, found: list[Tensor], expected: list[Tensor]) -> float:
+        """None at all, if rounding the weights differently moves PyTorch's own about as far."""
+        error = _error(found, expected)
+        if not self.tolerance < error < _EXPLICABLE:
+            return error
+        nudged, generator = self._copies(), torch.Generator().manual_seed(self._seed)
+        for number in self._trained:
+            nudged[number].add_(_noise(nudged[number], generator) * nudged[number], alpha=_NUDGE)
+        return 0 if error < 3 * _error(self._run_pytorch(nudged)[1:], expected) else error
+
     def mismatch(self) -> str | None:
         reference, own = self._copies(), self._copies()
         expected, found = self._run_pytorch(reference), self._run(own)
@@ -136,7 +153,7 @@ class Attempt:
         ]
         if self._trains:
             errors.append(("the loss", _error(found[:1], expected[:1], floor=1e-3)))
-            errors.append(("the gradients", _error(found[1:], expected[1:])))
+            errors.append(("the gradients", self._gradient_error(found[1:], expected[1:])))
             errors.append(("the update", self._update_error(own, found[1:])))
         return next((what for what, error in errors if not error <= self.tolerance), None)
 

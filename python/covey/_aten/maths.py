@@ -81,10 +81,24 @@ for _name, _comparison in _COMPARISONS.items():
     translates(_name, Kind.COMPARISON)(_comparison)
 translates("isnan", Kind.COMPARISON)(lambda call, a: 1 - a.equals(a))
 translates("isinf", Kind.COMPARISON)(lambda call, a: a.map(Function.ABS).equals(math.inf))
-translates("logical_xor bitwise_xor", Kind.LOGIC)(_COMPARISONS["ne"])
-translates("logical_not bitwise_not", Kind.LOGIC)(lambda call, a: 1 - a)
-translates("logical_and bitwise_and", Kind.LOGIC)(functools.partial(_binary, Function.MUL))
-translates("logical_or bitwise_or", Kind.LOGIC)(functools.partial(_binary, Function.MAXIMUM))
+
+
+def _logic(function: Callable[..., Value], call: Call, *operands: Operand) -> Value:
+    """Only booleans have bits that are the same as their truth."""
+    if call.op.overloadpacket.__name__.startswith("bitwise") and call.dtype != torch.bool:
+        raise Unsupported(f"in {call.dtype}")
+    return function(*(call.graph.value(x).equals(0) for x in operands))
+
+
+# From whether each operand is false.
+_LOGIC: dict[str, Callable[..., Value]] = {
+    "not": lambda a: a,
+    "and": lambda a, b: (a + b).equals(0),
+    "or": lambda a, b: 1 - a * b,
+    "xor": lambda a, b: 1 - a.equals(b),
+}
+for _name, _function in _LOGIC.items():
+    translates(f"logical_{_name} bitwise_{_name}", Kind.LOGIC)(functools.partial(_logic, _function))
 
 
 def _scaled(x: Operand, factor: float) -> Operand:

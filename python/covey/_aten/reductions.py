@@ -83,12 +83,13 @@ def _argmin(call: Call, x: Value, dim: int | None = None, keepdim: bool = False)
 
 @translates("any", Kind.LOGIC)
 def _any(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return x if dim == [] else _reduce(Reduction.MAX, call, x, dim)
+    return 1 - _all(call, x.equals(0), dim)
 
 
 @translates("all", Kind.LOGIC)
 def _all(call: Call, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return 1 - _any(call, 1 - x, dim)
+    falses = x.equals(0)
+    return 1 - (falses if dim == [] else _reduce(Reduction.MAX, call, falses, dim))
 
 
 @translates("cumsum", Kind.WHOLE)

@@ -23,7 +23,7 @@ class Kind(enum.Enum):
     POSITION = enum.auto()  # gives indices
     CAST = enum.auto()
     COMPARISON = enum.auto()
-    LOGIC = enum.auto()  # on booleans
+    LOGIC = enum.auto()  # on whether values are zero
     # These take no more than a shape from their first tensor, so they get tensors as they are.
     FILL = enum.auto()
     EMPTY = enum.auto()
@@ -116,7 +116,7 @@ def check_dtypes(kind: Kind, arguments: Sequence[Any], result: torch.dtype) -> N
     elif kind is Kind.CAST:
         fits = can_cast(dtypes[0], result)
     elif kind is Kind.LOGIC:
-        fits = {result, *dtypes} == {torch.bool}
+        fits = result == torch.bool and torch.float64 not in dtypes
     elif kind is Kind.COMPARISON:
         is_small = len(dtypes) == len(arguments) or abs(arguments[1]) < EXACT_INTEGERS
         fits = torch.float64 not in dtypes and (is_small or dtypes[0] not in WIDE)

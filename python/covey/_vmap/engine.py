@@ -305,7 +305,8 @@ class Vmap:
                 if taken and self._trial is None:
                     share.member.count_steps(self._purpose, taken)
                     stack.unsaved.add(row)
-                    self.notes[share.member] = note
+                    if program.capture or share.member not in self.notes:  # not a last short batch
+                        self.notes[share.member] = note
             if taken:
                 arrived = [result[:taken] for result in results]
                 traffic.deliver(card, arrived, functools.partial(receive, shares, running))

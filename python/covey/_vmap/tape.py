@@ -69,7 +69,7 @@ def _check_replayable(name: str, op: Any, args: Sequence[Any], kwargs: Any, resu
     if is_random(op) and (name not in DRAWS or kwargs.get("generator") is not None):
         raise Unsupported("as a random op")
     by_integers = name == "index" and all(t.dtype.itemsize > 1 for t in tensors_in(args[1]))
-    if torch.Tag.dynamic_output_shape in op.tags and not by_integers:
+    if torch.Tag.dynamic_output_shape in op.tags and not (by_integers or name == "one_hot"):
         raise Unsupported("whose shape depends on the data")
     if any(
         leaf is not None and not isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(result)
@@ -82,6 +82,8 @@ def _check_replayable(name: str, op: Any, args: Sequence[Any], kwargs: Any, resu
 
 
 class Tape(Listener):
+    keeps_whole = frozenset({"one_hot"})  # which reads its labels to check them
+
     def __init__(self, tensors: Sequence[Tensor], trained: set[int], trains: bool) -> None:
         super().__init__(tensors, trained, trains)
         self.ops: list[Op] = []
@@ -137,6 +139,10 @@ class Tape(Listener):
         if name == "lift_fresh":
             self.literals[self._new_slot(result, varies=False)] = result.clone()
             return
+        if name == "one_hot":
+            if [*args, *kwargs.values(), -1][1] < 0:
+                raise Unsupported("without num_classes")
+            op = torch.ops.aten.one_hot.default
         is_constant = self.gives_constant(name, op, args, kwargs)
         if is_constant and not tensors_in(result):  # Python has read a constant
             return
