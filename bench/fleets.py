@@ -14,13 +14,23 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import covey
-from peers import Covey, CoveySteps, CoveyVmap, Data, Loop, Predicting, Processes, Vmap, make_models
+from peers import (
+    PREDICTED_ROWS,
+    Covey,
+    CoveySteps,
+    CoveyVmap,
+    Data,
+    Loop,
+    Predicting,
+    Processes,
+    Vmap,
+    make_models,
+)
 from tables import cell, table
 from workloads import WORKLOADS
 
 PEERS = {"loop": Loop, "processes": Processes, "vmap": Vmap}
 WITHOUT_VMAP = ("lstm",)
-PREDICTED = ("tiny", "lenet")
 SCALED = ("tiny", "mlp", "lenet", "resnet")
 
 
@@ -87,19 +97,14 @@ def compare_steps(seconds: float, repeats: int) -> None:
 
 
 def compare_predictions(names: list[str], seconds: float, repeats: int) -> None:
-    sizes = (32, 512, Predicting.ROWS)
-    table(
-        "Rows a second",
-        *(f"loop, batches of {size:,}" for size in sizes),
-        "predict",
-        "times the best",
-    )
+    sizes = {"loop, batches of 32": 32, "of 512": 512, "of all rows": 10**9}
+    table("Rows a second", *sizes, "predict", "times the best")
     for name in names:
         data = WORKLOADS[name].data()
-        runners = {size: Predicting(name, data, size) for size in (*sizes, None)}
+        runners = {size: Predicting(name, data, size) for size in (*sizes.values(), None)}
         torch.testing.assert_close(runners[None].predict(), runners[512].predict())
         rates = race(runners, seconds / 2, repeats)
-        ratio = medians(rates)[None] / max(medians(rates)[size] for size in sizes)
+        ratio = medians(rates)[None] / max(medians(rates)[size] for size in sizes.values())
         print(f"| {name} | {' | '.join(map(cell, rates.values()))} | {ratio:.2f} |", flush=True)
 
 
@@ -145,7 +150,7 @@ def main() -> None:
     timing = args.seconds, args.repeats
     if "tiny" in args.workloads:
         compare_steps(*timing)
-    compare_predictions([name for name in args.workloads if name in PREDICTED], *timing)
+    compare_predictions([name for name in args.workloads if name in PREDICTED_ROWS], *timing)
     compare_thread_counts([name for name in args.workloads if name in SCALED], *timing)
 
     spawn = multiprocessing.get_context("spawn")

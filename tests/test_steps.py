@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import covey
-from covey import _repeat, _survey
+from covey import _repeat, _survey, _whereabouts
 from parity import assert_close, labelled, make_fleet, perceptron, sgd, state_of, step_alone
 
 
@@ -66,6 +66,8 @@ CHANGES = {
     "weights": lambda m, o: m.head.weight.data.mul_(2),
     "memory": lambda m, o: setattr(m.head.weight, "data", m.head.weight.data * 2),
     "strides": transpose,
+    "shared memory": lambda m, o: m.share_memory(),
+    "swapped": lambda m, o: torch.utils.swap_tensors(m.gain, torch.tensor(2.0)),
     "requires_grad": lambda m, o: m.square.requires_grad_(False),
     "mode": lambda m, o: m.norm.eval(),
     "attribute": lambda m, o: setattr(m.slope, "negative_slope", 0.7),
@@ -158,3 +160,30 @@ def test_unchanged_members_are_not_examined_again(monkeypatch):
     for call in calls:
         call()
     assert not examined
+
+
+@pytest.mark.parametrize("finds_words", [True, False])
+@pytest.mark.parametrize("shape", [(), (4, 4), (2, 2, 1, 1, 2, 2)])
+def test_whereabouts(shape, finds_words, monkeypatch):
+    assert _whereabouts._words() is not None
+    if not finds_words:
+        monkeypatch.setattr(_whereabouts, "_words", lambda: None)
+    moves = [
+        lambda t, both: t.share_memory_(),
+        lambda t, both: setattr(t, "data", t.clone()),
+        lambda t, both: setattr(t, "data", both[1]),
+        lambda t, both: t.unsqueeze_(0),
+        *(
+            [lambda t, both: t.transpose_(0, 1), lambda t, both: t.resize_(t[1:].shape)]
+            if shape
+            else []
+        ),
+    ]
+    for move in moves:
+        both = torch.zeros(2, *shape)
+        tensor = both[0].detach()
+        whereabouts = _whereabouts.Whereabouts([torch.ones(3), tensor])
+        tensor.add_(1)
+        assert whereabouts.hold()
+        move(tensor, both)
+        assert not whereabouts.hold()

@@ -18,6 +18,7 @@ from covey._arguments import check_engine, check_metrics, make_members, whole_nu
 from covey._each import Each
 from covey._inference import Inference, Metrics
 from covey._member import Forward, Loss, Member, Purpose, name_members
+from covey._prediction import predict
 from covey._router import Engine
 from covey._sources import Sources
 from covey._traffic import Traffic
@@ -182,9 +183,7 @@ class Fleet:
         """
         with self._call():
             sources = Sources.of(self._members, inputs, batch_size, in_order=True, as_rows=True)
-            return inference.predict(
-                Inference(self._engine, self._members, sources, Purpose.PREDICT)
-            )
+            return predict(Inference(self._engine, self._members, sources, Purpose.PREDICT))
 
     def __len__(self) -> int:
         return len(self._members)

@@ -1,8 +1,7 @@
-"""`evaluate` and `predict`."""
+"""Inference in eval mode, and `evaluate`."""
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -44,7 +43,7 @@ class Inference:
         self.runs_user_code = sources.rereads or self._has_own_modes
 
     @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         modes = [module.training for module in self._modules]
         try:
             if self._has_own_modes:
@@ -68,7 +67,7 @@ class Inference:
                         module.train(training)
 
     def vet(self) -> None:
-        with self._evaluating():
+        with self.evaluating():
             self.routing.vet(self.sources)
 
     def run(self, take: Callable[[Route, Member, Block, Any], None]) -> None:
@@ -77,7 +76,7 @@ class Inference:
         def deliver(routes: dict[Member, Route], member: Member, block: Block, result: Any) -> None:
             take(routes[member], member, block, result)
 
-        with self._evaluating():
+        with self.evaluating():
             for router, work in self.routing.rounds(self.sources):
                 routes = {member: router.route(member, block) for member, block in work}
                 size = sum(route.trace.result_bytes for route in routes.values())
@@ -94,7 +93,7 @@ class Inference:
         Native(router).infer(shares["native"], take)
 
 
-def _whole(member: Member, parts: Sequence[Any]) -> Any:
+def whole_of(member: Member, parts: Sequence[Any]) -> Any:
     """Joins batches along their rows."""
 
     def join(*leaves: Any) -> Any:
@@ -161,7 +160,7 @@ class _Score:
             results["loss"] = self._loss / self._weight if self._weight else math.nan
         if self._has_labels:
             results["accuracy"] = self._correct / self._labelled if self._labelled else math.nan
-        whole = _whole(self._member, self.kept) if metrics else ()
+        whole = whole_of(self._member, self.kept) if metrics else ()
         self.kept = []
         for name, metric in metrics.items():
             try:
@@ -186,44 +185,3 @@ def evaluate(inference: Inference, metrics: Metrics) -> dict[str, Tensor]:
     results = [score.results(metrics) for score in scores.values()]
     names = dict.fromkeys(name for result in results for name in result)
     return {name: torch.tensor([r.get(name, math.nan) for r in results]) for name in names}
-
-
-def _joined_shapes(member: Member, parts: Sequence[Any]) -> Any:
-    """What `_whole` would give, with the shape of each tensor in its place."""
-    if all(type(part) is Tensor and part.dim() > 1 for part in parts):
-        rows, rest = sum(part.shape[0] * part.shape[1] for part in parts), parts[0].shape[2:]
-        if all(part.shape[2:] == rest for part in parts):
-            return str([rows, *rest])
-    whole = _whole(member, [pytree.tree_map_only(Tensor, lambda t: t.to("meta"), p) for p in parts])
-    return pytree.tree_map_only(Tensor, lambda t: str(list(t.shape)), whole)
-
-
-def _stacked(leaves: list[list[Tensor]]) -> Tensor:
-    """[members, rows, ...] from each member's parts, in one copy."""
-    leaves = [[leaf.flatten(0, 1) if leaf.dim() > 1 else leaf for leaf in own] for own in leaves]
-    shape = (len(leaves), sum(map(len, leaves[0])), *leaves[0][0].shape[1:])
-    dtype = functools.reduce(torch.promote_types, {leaf.dtype for own in leaves for leaf in own})
-    stack = torch.empty(shape, dtype=dtype, device="cpu")
-    for row, own in zip(stack, leaves, strict=True):
-        torch.cat(own, out=row)
-    return stack
-
-
-def predict(inference: Inference) -> Any:
-    parts: dict[Member, list[Any]] = {member: [] for member in inference.members}
-    inference.run(lambda _route, member, _block, result: parts[member].append(result))
-    first = inference.members[0]
-    expected = _joined_shapes(first, parts[first])
-    for member, own in parts.items():
-        if (found := _joined_shapes(member, own)) != expected:
-            raise ValueError(
-                f"member {member.index}: its output {found} does not stack with member "
-                f"{first.index}'s {expected}; predict them apart, through fleet[indices]"
-            )
-
-    def stack(*leaves: Any) -> Tensor | None:
-        remaining = iter(leaves)
-        by_member = [list(itertools.islice(remaining, len(own))) for own in parts.values()]
-        return None if leaves[0] is None else _stacked(by_member)
-
-    return pytree.tree_map(stack, *itertools.chain(*parts.values()))

@@ -1,7 +1,7 @@
 """The native engine: runs a round of blocks in the C library."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -88,19 +88,22 @@ class Native:
             self._run(work, tasks, settings, interrupts, report)
         report(is_final=True)
 
-    def infer(self, work: Round, take: Taker) -> None:
-        tasks, outputs = (Task * len(work))(), []
-        for (member, block), task in zip(work, tasks, strict=True):
-            plan = self._router.route(member, block).plan
-            assert plan is not None
-            tensors = [
-                torch.empty(block.steps, *shape, dtype=torch.float32, device="cpu")
-                for shape in plan.output_shapes
-            ]
-            task.outputs = array(ctypes.c_void_p, [tensor.data_ptr() for tensor in tensors])
-            outputs.append(tensors)
+    def write(self, work: Round, addresses: Sequence[Sequence[int]]) -> None:
+        """Infers, with each member's outputs going to its addresses."""
+        tasks = (Task * len(work))()
+        for task, own in zip(tasks, addresses, strict=True):
+            task.outputs = array(ctypes.c_void_p, own)
         with Interrupts() as interrupts:
             self._run(work, tasks, [[]] * len(work), interrupts, lambda: None)
+
+    def infer(self, work: Round, take: Taker) -> None:
+        outputs = []
+        for member, block in work:
+            plan = self._router.route(member, block).plan
+            assert plan is not None
+            shapes = [(block.steps, *shape) for shape in plan.output_shapes]
+            outputs.append([torch.empty(s, dtype=torch.float32, device="cpu") for s in shapes])
+        self.write(work, [[tensor.data_ptr() for tensor in own] for own in outputs])
         for (member, block), tensors in zip(work, outputs, strict=True):
             trace = self._router.route(member, block).trace
             take(member, block, trace.results(block, _converted(member, trace, tensors)))

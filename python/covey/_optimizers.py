@@ -41,7 +41,7 @@ def is_immutable(group: dict[str, Any]) -> bool:
     )
 
 
-def has_global_hooks() -> bool:
+def _has_global_hooks() -> bool:
     everyone: Any = sys.modules["torch.optim.optimizer"]
     return bool(everyone._global_optimizer_pre_hooks or everyone._global_optimizer_post_hooks)
 
@@ -56,7 +56,7 @@ def refusal(member: Member) -> str | None:
     if (
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or has_global_hooks()
+        or _has_global_hooks()
     ):
         return "its optimizer has a step hook"
     own = vars(optimizer)

@@ -40,6 +40,7 @@ _INERT = frozenset(
 _VIEWS = (types.MappingProxyType, memoryview, threading.local, MappingView)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_UNWATCHED = _BOOKKEEPING - {"_parameters", "_buffers", "_modules"}
 _MAX_OBJECTS = 200_000
 
 
@@ -59,6 +60,7 @@ class Snapshot:
         # What a vigil must watch to know that this still stands; unless values can change in place.
         self.containers: list[Any] = []
         self.named_entries: list[tuple[Any, str]] = []
+        self.sized: list[Any] = []
         self.is_volatile = False
         # Each puts something back, and returns its name if it had changed.
         self._undos: list[Callable[[], str | None]] | None = [] if undoable else None
@@ -142,14 +144,13 @@ class Snapshot:
             return
         self._tokens += (tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad)
         for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
-            if hooks is not None:
-                self.containers.append(hooks)
             if hooks:
+                self.containers.append(hooks)
                 self._refuse("a parameter has a gradient hook")
 
     def _add_module(self, module: nn.Module) -> None:
         entries = vars(module)
-        self.containers += (module, *map(entries.get, _HOOKS))
+        self.containers.append(module)
         for name in _HOOKS:
             if entries.get(name):
                 self._refuse(f"a {type(module).__name__} has a hook")
@@ -165,10 +166,12 @@ class Snapshot:
             return
         kind: type = type(module)
         self._add_class(kind)
+        self.named_entries += [(entries, name) for name in entries if name not in _UNWATCHED]
         # As _add_entries would, but this is where most of a call's set-up goes.
         tokens = self._tokens
         for mapping in (entries, module._parameters, module._buffers, module._modules):
-            self.containers.append(mapping)
+            # Not all of its attributes, since most are PyTorch's own empty dicts.
+            (self.containers if mapping and mapping is not entries else self.sized).append(mapping)
             if self._undos is not None:
                 self._on_restore(undo.entries, mapping, dict(mapping), None)
             for name, value in mapping.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from covey import _optimizers as optimizers
 from covey._library import Optimizer
@@ -16,6 +17,8 @@ from covey._sharing import check_ownership
 from covey._trace import snapshot_of
 from covey._vigil import Vigil
 
+_OPTIMIZER_PARTS = ("param_groups", "state", "step", "zero_grad")
+
 
 def has_global_hooks() -> bool:
     hooks = vars(sys.modules["torch.nn.modules.module"])
@@ -25,7 +28,7 @@ def has_global_hooks() -> bool:
 
 def _torch_settings() -> tuple[Any, ...]:
     casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
-    return (torch.get_default_dtype(), has_global_hooks(), optimizers.has_global_hooks(), *casts)
+    return (torch.get_default_dtype(), *casts)
 
 
 class Survey:
@@ -46,6 +49,7 @@ class Survey:
             key = Key(purpose, snapshot.key, snapshot.hazard, flags, self._torch_settings)
             self.descriptions[member] = known.setdefault(key, key)
         self._vigil = self._keep_vigil(fleet if trains else ())
+        self._hooks = RemovableHandle.next_id  # every hook that is added, on anything, moves it
         self._settings: dict[Member, list[Optimizer]] = {}
         self._groups: Vigil | None = None
 
@@ -62,22 +66,21 @@ class Survey:
             if not optimizers.is_known(optimizer):
                 return None
             groups, states = optimizer.param_groups, optimizer.state.values()
-            containers += (vars(optimizer), groups, optimizer.state, *states)
-            containers += (
-                optimizer._optimizer_step_pre_hooks,
-                optimizer._optimizer_step_post_hooks,
-            )
+            containers += (groups, optimizer.state, *states)
+            entries += [(vars(optimizer), name) for name in _OPTIMIZER_PARTS]
             containers += [group["params"] for group in groups]
             entries += [(group, name) for group in groups for name in ("params", "differentiable")]
             memory += [v for state in states for v in state.values() if isinstance(v, Tensor)]
-        if any(s.is_volatile for s in snapshots) or not all(map(is_plain, [*tensors, *memory])):
+        if any(s.is_volatile for s in snapshots) or not all(
+            is_plain(t) and not t.is_meta for t in (*tensors, *memory)
+        ):
             return None
-        return Vigil(containers, entries, tensors, memory)
+        return Vigil(containers, entries, tensors, memory, [d for s in snapshots for d in s.sized])
 
     def holds(self) -> bool:
         if self._vigil is None or self._torch_settings != _torch_settings():
             return False
-        return self._vigil.holds()
+        return self._hooks == RemovableHandle.next_id and self._vigil.holds()
 
     def settings(self) -> dict[Member, list[Optimizer]]:
         """Those of the members' optimizers: the same dict until one changes."""

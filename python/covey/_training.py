@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -220,4 +221,4 @@ def step(engine: Engine, members: Sequence[Member], batch: tuple[Any, ...]) -> T
             if is_shared and router.bindings:
                 router.repeat = Repeat.of(router, members, sources.only_block())
     _report_divergence(members, losses, "the loss")
-    return torch.tensor(losses)
+    return torch.from_numpy(np.array(losses)).to(torch.get_default_dtype())

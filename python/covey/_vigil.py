@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from covey._whereabouts import Whereabouts
+
 _MISSING = itertools.repeat(object())
-_TRAITS = operator.attrgetter(
-    "shape", "dtype", "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
-)
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def _identities(objects: tuple[Any, ...]) -> bytes:
@@ -29,28 +29,27 @@ class Vigil:
         entries: Sequence[tuple[Any, Any]] = (),
         tensors: Sequence[Tensor] = (),
         memory: Sequence[Tensor] = (),
+        sized: Sequence[Any] = (),
     ) -> None:
-        """Of the tensors in `memory` only the address is watched."""
+        """Of the tensors in `memory` only the whereabouts are watched, and of `sized` the lengths."""
         self._containers = tuple({id(c): c for c in containers}.values())
         distinct = {(id(mapping), name): mapping for mapping, name in entries}
         self._mappings, self._names = list(distinct.values()), [name for _, name in distinct]
-        self._tensors = tensors
-        self._placed = [*tensors, *memory]
-        self._held = self._contents()  # so that no address is used again
-        self._state = self._read(self._held)
+        self._tensors, self._whereabouts = tensors, Whereabouts([*tensors, *memory])
+        self._sized, self._lengths = sized, list(map(len, sized))
+        self._held = self._contents()  # so that no object's address is used again
+        self._identities = _identities(self._held)
 
     def _contents(self) -> tuple[Any, ...]:
+        """No container is made per tensor, since thousands would wake the garbage collector."""
         contents = gc.get_referents(*self._containers)
         contents += map(dict.get, self._mappings, self._names, _MISSING)
+        contents += map(_REQUIRES_GRAD, self._tensors)
         return tuple(contents)
 
-    def _read(self, contents: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (
-            _identities(contents),
-            list(map(Tensor.data_ptr, self._placed)),
-            list(map(Tensor.stride, self._tensors)),
-            list(map(_TRAITS, self._tensors)),
-        )
-
     def holds(self) -> bool:
-        return self._read(self._contents()) == self._state
+        return (
+            _identities(self._contents()) == self._identities
+            and list(map(len, self._sized)) == self._lengths
+            and self._whereabouts.hold()
+        )

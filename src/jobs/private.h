@@ -32,7 +32,10 @@ COVEY_API covey_status covey_range_check(covey_scale scale, double low, double h
 COVEY_API double covey_range_draw(covey_scale scale, double low, double high, uint64_t seed,
                                   const char *name, int64_t index);
 
-/* ---- A fleet's members on several cards ---- */
+/* ---- For fleets ---- */
+
+/* Whether each address holds its value. Reads none after the first that does not. */
+COVEY_API bool covey_words_hold(const uint64_t *const *addresses, const uint64_t *values, int64_t count);
 
 typedef struct covey_load {
     double cost, bytes;

@@ -67,8 +67,8 @@ class Share:
 
     @functools.cached_property
     def table(self) -> NDArray[Any]:
-        """[steps, groups]"""
-        rows = np.frombuffer(array(Optimizer, self.settings), _SETTINGS).reshape(
+        """[steps, groups] of covey_optimizer, as plain bytes, which NumPy copies far faster."""
+        rows = np.frombuffer(array(Optimizer, self.settings), f"V{_SETTINGS.itemsize}").reshape(
             -1, self.group_count
         )
         return np.broadcast_to(rows, (self.steps, self.group_count))
@@ -271,7 +271,8 @@ class Vmap:
         inputs = [card.upload(noise.keys_for(stack.members, self._purpose, steps))]
         settings, uses = np.empty(0), []
         if stack.slabs:
-            settings = np.stack([share.table[start : start + steps] for share in active], 1)
+            rows = [share.table[start : start + steps] for share in active]
+            settings = np.stack(rows, 1).view(_SETTINGS)
         for slab in stack.slabs:
             table = update.factors(slab, settings[..., slab.group])
             uses.append(update.needed(table))
