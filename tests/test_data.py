@@ -148,7 +148,11 @@ def test_data_and_batch_size_for_each_member(engine):
     mixed = covey.each([shards[0], Rows(*shards[1]), TensorDataset(*shards[2])])
     together = trained(mixed, engine, batch_size=covey.each(sizes))
     for index, (shard, size) in enumerate(zip(shards, sizes, strict=True)):
-        assert same_bits(together[index], trained(shard, engine, batch_size=size)[index])
+        alone = trained(shard, engine, batch_size=size)[index]
+        if engine == "vmap":  # whose rounding depends on the size of the stack
+            torch.testing.assert_close(together[index].state_dict(), alone.state_dict())
+        else:
+            assert same_bits(together[index], alone)
 
 
 def test_a_batch_for_each_member():

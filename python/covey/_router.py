@@ -126,7 +126,7 @@ class Router:
     def release(self) -> None:
         """Makes the user's objects show all steps."""
         self.vmap.release()
-        for member, note in self.vmap.notes.items():
+        for member, (_, note) in self.vmap.notes.items():
             engine, how = member.ran[self.purpose]
             if engine == "vmap":
                 member.ran[self.purpose] = (engine, f"{note}, {how[how.index('because') :]}")
@@ -172,11 +172,12 @@ class Router:
         work = [pair for pairs in stretch for pair in pairs]
         new: dict[tuple[Member, Any], tuple[Block, _Traced]] = {}
         vetted: dict[Any, Any] = {}
+        listener = Tape if self.engine.name == "vmap" else Recorder
         for member, block in work:
             key = (member, block.signature)
             if key not in self._routes and key not in new:
                 self.release()
-                new[key] = (block, self._traced(member, block, Recorder))
+                new[key] = (block, self._traced(member, block, listener))
             if key in new or not block.is_fixed:
                 trace = new[key][1].trace if key in new else self._routes[key].trace
                 check_bounds(member, block, trace.bounds, vetted)

@@ -115,7 +115,7 @@ class Vmap:
         self._purpose, self._limits, self._trial = purpose, limits, trial
         self._stacks: dict[Member, Recent[tuple[Stack, Recent[Program]]]] = {}
         self._loaded: dict[Member, tuple[Any, Stack, Recent[Program]]] = {}
-        self.notes: dict[Member, str] = {}  # how each last ran, in words
+        self.notes: dict[Member, tuple[int, str]] = {}  # the steps of its longest block, and how
 
     def release(self, members: Iterable[Member] | None = None) -> None:
         """Writes back the stacks that hold these members, or else all."""
@@ -306,8 +306,8 @@ class Vmap:
                 if taken and self._trial is None:
                     share.member.count_steps(self._purpose, taken)
                     stack.unsaved.add(row)
-                    if program.capture or share.member not in self.notes:  # not a last short batch
-                        self.notes[share.member] = note
+                    if share.steps >= self.notes.get(share.member, (0, ""))[0]:
+                        self.notes[share.member] = (share.steps, note)
             if taken:
                 arrived = [result[:taken] for result in results]
                 traffic.deliver(card, arrived, functools.partial(receive, shares, running))

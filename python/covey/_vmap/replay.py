@@ -10,34 +10,10 @@ from torch.utils import _pytree as pytree
 
 from covey._cards import Card
 from covey._vmap import noise
+from covey._vmap.substitutes import substitute_for
 from covey._vmap.tape import Number, Op, Slot, Tape
 
 _is_stacked = torch._C._functorch.is_batchedtensor
-
-
-def _checked(indices: Tensor, size: int) -> Tensor:
-    """Themselves, from an op that fails if one is out of range."""
-    entries = torch.arange(size, device=indices.device)
-    return entries.index_select(0, indices.flatten()).view(indices.shape)
-
-
-def _embedding(weight: Tensor, indices: Tensor, padding: int, *_off: bool) -> Tensor:
-    """vmap joins the members' tables, and then heeds only the first one's bounds and padding."""
-    rows = torch.embedding(weight, _checked(indices, len(weight)))
-    return rows if padding < 0 else rows.detach().where((indices == padding)[..., None], rows)
-
-
-def _one_hot(labels: Tensor, num_classes: int) -> Tensor:
-    classes = torch.arange(num_classes, device=labels.device)
-    return (_checked(labels, num_classes)[..., None] == classes).long()
-
-
-# For ops that vmap lacks, or gets wrong.
-_REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "embedding": _embedding,
-    "one_hot": _one_hot,
-    "unsafe_split_with_sizes": torch.split_with_sizes,
-}
 
 
 def _filled(template: Any, values: list[Any], numbers: Sequence[Any]) -> Any:
@@ -71,11 +47,8 @@ class Replay:
         self._expiring = self._last_uses()
 
     def _function(self, op: Op) -> Callable[..., Any]:
-        if op.name in ("view", "_unsafe_view"):  # stacking may leave no such view
-            is_written = self._tape.forms[op.args[0].index].storage in self._tape.written
-            return op.func if is_written else torch.reshape
-        if op.name in _REPLACEMENTS:
-            return _REPLACEMENTS[op.name]
+        if better := substitute_for(op, self._tape):
+            return better
         differs = any(isinstance(a, Number) and a.index in self._differing for a in op.args)
         return op.func.overloadpacket if differs else op.func  # type: ignore[no-any-return]
 

@@ -1,0 +1,82 @@
+"""Stand-ins for ops that vmap lacks, gets wrong or runs slowly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey._aten.losses import REDUCTIONS
+from covey._vmap.tape import Op, Slot, Tape
+
+_FEW_CLASSES = 16
+
+
+def _checked(indices: Tensor, size: int) -> Tensor:
+    """Themselves, from an op that fails if one is out of range."""
+    entries = torch.arange(size, device=indices.device)
+    return entries.index_select(0, indices.flatten()).view(indices.shape)
+
+
+def _embedding(weight: Tensor, indices: Tensor, padding: int, *_off: bool) -> Tensor:
+    """vmap joins the members' tables, and then heeds only the first one's bounds and padding."""
+    rows = torch.embedding(weight, _checked(indices, len(weight)))
+    return rows if padding < 0 else rows.detach().where((indices == padding)[..., None], rows)
+
+
+def _one_hot(labels: Tensor, num_classes: int) -> Tensor:
+    classes = torch.arange(num_classes, device=labels.device)
+    return (_checked(labels, num_classes)[..., None] == classes).long()
+
+
+def _linear(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Transposed, so that the gradient of a wide weight comes in the weight's own layout."""
+    return (weight.T @ x.T + bias[:, None]).T
+
+
+def _log_softmax(x: Tensor, _dim: int, _half_to_float: bool) -> Tensor:
+    """With vectors along the rows, which a few classes would not fill."""
+    return x.T.log_softmax(0).T
+
+
+def _mean_nll(
+    log_p: Tensor, labels: Tensor, _weight: None, _reduction: int, ignored: int
+) -> tuple[Tensor, Tensor]:
+    """In half the kernels that vmap's own takes."""
+    counts = labels != ignored
+    picked = log_p.gather(1, (labels.long() * counts)[:, None])[:, 0]
+    total = counts.sum(dtype=log_p.dtype)
+    return picked.where(counts, 0).sum() / -total.clamp(min=1) + 0 / total, total
+
+
+_ALWAYS: dict[str, Callable[..., Any]] = {
+    "embedding": _embedding,
+    "one_hot": _one_hot,
+    "unsafe_split_with_sizes": torch.split_with_sizes,
+}
+
+
+def _is_product(slot: Slot, tape: Tape) -> bool:
+    storage = tape.forms[slot.index].storage
+    is_intact = storage not in tape.written
+    return is_intact and any(op.name == "bmm" and op.results == [storage] for op in tape.ops)
+
+
+def substitute_for(op: Op, tape: Tape) -> Callable[..., Any] | None:
+    if op.name in _ALWAYS:
+        return _ALWAYS[op.name]
+    form = tape.forms[op.results[0] or 0] if op.results else None
+    if op.kwargs or form is None or form.storage in tape.written:  # its views must stay views
+        return None
+    shapes = [tape.forms[a.index].shape for a in op.args if isinstance(a, Slot)]
+    if op.name in ("view", "_unsafe_view") and isinstance(op.args[1], list):
+        return torch.reshape  # since stacking may leave no such view
+    if op.name == "addmm" and shapes[0] == shapes[2][1:] and shapes[1][0] <= 2 * shapes[1][1]:
+        return _linear
+    if op.name == "_log_softmax" and op.args[1:] == [1, False] and len(shapes[0]) == 2:
+        return _log_softmax if shapes[0][1] < min(shapes[0][0], _FEW_CLASSES) else None
+    if op.name == "_safe_softmax" and _is_product(op.args[0], tape):  # so nothing is masked
+        return torch.softmax
+    if op.name == "nll_loss_forward" and op.args[2:4] == [None, REDUCTIONS["mean"]]:
+        return _mean_nll if len(shapes[0]) == 2 and form.dtype.itemsize >= 4 else None
+    return None
