@@ -47,6 +47,7 @@ format: setup lint-packages
 	clang-format -i $(C_FILES)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
+	$(BIN)/python scripts/list_ops.py > docs/ops.md
 
 bench: setup
 	$(BIN)/python bench/fleets.py

@@ -1,4 +1,4 @@
-"""A card on the CPU that behaves as a GPU does: late results, and graphs that replay only kernels."""
+"""A card on the CPU that acts like a GPU: late results, and graphs that replay only kernels."""
 
 import contextlib
 

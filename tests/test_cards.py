@@ -65,7 +65,7 @@ def test_a_capture_that_fails_costs_no_step(cards, monkeypatch):
         lambda: perceptron(6, 3, nn.BatchNorm1d(10)), labelled(160), engine="vmap"
     )
     assert re.search(
-        r"members 0, 2: .* without a CUDA graph \(operation not permitted when stream is capturing\)",
+        r"members 0, 2: .* without a CUDA graph \(operation not .* is capturing\)",
         fleet.explain(),
     )
     assert re.search("member 1: .* on cpu:1, as a CUDA graph", fleet.explain())

@@ -8,10 +8,21 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+from torch.distributions import Normal, kl_divergence
 
 import covey
 from covey import _router
-from parity import RULE, Untouched, assert_parity, flat, labelled, make_fleet, sgd, step_alone
+from parity import (
+    RULE,
+    Around,
+    Untouched,
+    assert_parity,
+    flat,
+    labelled,
+    make_fleet,
+    sgd,
+    step_alone,
+)
 from workloads import WORKLOADS
 
 
@@ -292,7 +303,7 @@ def test_a_computed_index_out_of_range_fails_its_step(engine):
     fleet, models, optimizers = make_fleet(lambda: Hashed(lambda ids: ids + 1), engine=engine)
     labels = torch.zeros(2, dtype=torch.int64)
     fleet.step(torch.tensor([0, 5]), labels)
-    with Untouched(models, optimizers), pytest.raises(ValueError, match="out of (range|bounds)"):
+    with Untouched(models, optimizers), pytest.raises(ValueError, match=r"out of (range|bounds)"):
         fleet.step(torch.tensor([0, 6]), labels)
 
 
@@ -357,3 +368,17 @@ def test_packed_sequences_fall_back():
 
     with pytest.warns(UserWarning, match="falls back"):
         assert_parity(Packed, (text(160)[0], labelled(160)[1]), engine="auto", runs_on="loop")
+
+
+def test_distributions_run_natively_without_their_checks():
+    def sampling(checks):
+        def function(x):
+            posterior = Normal(x, x.sigmoid(), validate_args=checks)
+            prior, sample = Normal(0.0, 1.0), posterior.rsample()
+            return sample + kl_divergence(posterior, prior) + posterior.log_prob(sample)
+
+        return make_fleet(lambda: Around(function))[0]
+
+    assert sampling(False).step(*labelled(8)).isfinite().all()
+    with pytest.raises(ValueError, match="a distribution without validate_args=False at "):
+        sampling(True).step(*labelled(8))

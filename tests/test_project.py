@@ -4,6 +4,7 @@ import ctypes
 import enum
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 import covey
 from covey import _library
@@ -99,6 +101,27 @@ def test_the_lenets_reach_85_percent():
     output = run(sys.executable, ROOT / "examples/lenets.py", "--models", 4, "--rounds", 2)
     assert "Training of members 0-3: native engine" in output
     assert float(re.search(r"chosen member ([\d.]+)%", output)[1]) >= 85
+
+
+@pytest.mark.parametrize(
+    ("line", "result", "least"),
+    [
+        ("ensemble.py --models 3 --epochs 4", r"ensemble: ([\d.]+)%", 85),
+        ("folds.py --epochs 4", r"best: ([\d.]+)%", 92),
+        ("federated.py --rounds 6", r"round 6: ([\d.]+)%", 85),
+        ("two_models.py", r"\[2, (\d+), 10\]\n.*\n(?:Prediction of member .: native.*\n){2}", 1000),
+    ],
+)
+def test_an_example(line, result, least, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", line.split())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    runpy.run_path(str(ROOT / "examples" / sys.argv[0]))
+    assert float(re.search(result, capsys.readouterr().out)[1]) >= least
+
+
+def test_the_list_of_ops_is_current():
+    page = runpy.run_path(str(ROOT / "scripts/list_ops.py"))["page"]()
+    assert (ROOT / "docs/ops.md").read_text() == page, "run `make format`"
 
 
 def test_the_benchmark_runs():

@@ -1,9 +1,8 @@
 """The public face of a fleet."""
 
-import contextlib
 import copy
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, SupportsIndex
 
@@ -21,7 +20,6 @@ from covey._member import Forward, Loss, Member, Purpose, name_members
 from covey._prediction import predict
 from covey._router import Engine
 from covey._sources import Sources
-from covey._traffic import Traffic
 
 Device = str | int | torch.device
 
@@ -80,27 +78,6 @@ class Fleet:
         )
         self._engine = Engine(engine, cpus, self._members)
 
-    @contextlib.contextmanager
-    def _call(self, *, traces_anew: bool = True) -> Iterator[None]:
-        if not self._engine.lock.acquire(blocking=False):
-            raise RuntimeError("this fleet, or a view of it, is already in a call")
-        caches = torch.is_autocast_cache_enabled()
-        try:
-            # Autocast would keep its copies of the weights from one step to the next.
-            torch.set_autocast_cache_enabled(False)
-            torch.clear_autocast_cache()
-            if traces_anew:
-                self._engine.forget()
-            yield
-        finally:
-            torch.set_autocast_cache_enabled(caches)
-            try:
-                self._engine.traffic = Traffic()
-                if traces_anew:
-                    self._engine.drop_stacks()
-            finally:
-                self._engine.lock.release()
-
     def fit(
         self,
         data: Any,
@@ -135,7 +112,7 @@ class Fleet:
             raise ValueError("policy: population policies are not in this release")
         if metrics and validation is None:
             raise ValueError("metrics are computed on the validation data, and there is none")
-        with self._call():
+        with self._engine.call(traces_anew=(Purpose.TRAIN, Purpose.EVALUATE)):
             sources = Sources.of(self._members, data, batch_size, shuffle)
             sources.require_epochs(epochs)
             held_out = None
@@ -154,7 +131,7 @@ class Fleet:
 
         Any part of the batch, or all of it, may be `covey.each`.
         """
-        with self._call(traces_anew=False):
+        with self._engine.call(traces_anew=()):
             return training.step(self._engine, self._members, batch)
 
     def evaluate(
@@ -171,7 +148,7 @@ class Fleet:
             `metrics`, which are called once as `metric(output, target)` on the whole set.
         """
         metrics = check_metrics(metrics)
-        with self._call():
+        with self._engine.call(traces_anew=[Purpose.EVALUATE]):
             sources = Sources.of(self._members, data, batch_size, in_order=True)
             run = Inference(self._engine, self._members, sources, Purpose.EVALUATE)
             return inference.evaluate(run, metrics)
@@ -181,7 +158,7 @@ class Fleet:
 
         A model that returns a tuple or dict gives one of such tensors.
         """
-        with self._call():
+        with self._engine.call(traces_anew=[Purpose.PREDICT]):
             sources = Sources.of(self._members, inputs, batch_size, in_order=True, as_rows=True)
             return predict(Inference(self._engine, self._members, sources, Purpose.PREDICT))
 
@@ -232,10 +209,10 @@ class Fleet:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the models and the optimizer, scheduler and random state, atomically."""
-        with self._call(traces_anew=False):
+        with self._engine.call(traces_anew=()):
             checkpoint.save(self._members, Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Loads what `save` wrote into the members' objects, or changes nothing."""
-        with self._call(traces_anew=False):
+        with self._engine.call(traces_anew=()):
             checkpoint.load(self._members, Path(path), self._engine.members)

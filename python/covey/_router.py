@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,7 +57,7 @@ class Engine:
     def __init__(self, name: str, cpus: int | None, members: Sequence[Member]) -> None:
         self.name = name
         self.members = members
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         self.threads = Threads(cpus)
         self.traffic = Traffic()
         capacity = 2 * KEPT_SHAPES + 4 * len(members)
@@ -71,16 +71,35 @@ class Engine:
             del self._routers.entries[key]
         return self._routers.get(key, lambda: Router(self, members, purpose))
 
-    def forget(self) -> None:
-        """Drops the traces, in case they froze something that cannot be watched."""
-        self.traces.entries.clear()
-        self.auditions.limits.clear()
-        for router in self._routers.entries.values():
-            router.forget()
+    @contextlib.contextmanager
+    def call(self, traces_anew: Container[Purpose]) -> Iterator[None]:
+        """Traces may have frozen something that cannot be watched, so long calls drop theirs. They
+        drop their stacks too when they end; `step` keeps both."""
+        if not self._lock.acquire(blocking=False):
+            raise RuntimeError("this fleet, or a view of it, is already in a call")
+        caches = torch.is_autocast_cache_enabled()
+        try:
+            # Autocast would keep its copies of the weights from one step to the next.
+            torch.set_autocast_cache_enabled(False)
+            torch.clear_autocast_cache()
+            if traces_anew:
+                for key in [key for key in self.traces.entries if key[0] in traces_anew]:
+                    del self.traces.entries[key]
+                self.auditions.limits.clear()
+            for router in self._routers_for(traces_anew):
+                router.forget()
+            yield
+        finally:
+            try:
+                torch.set_autocast_cache_enabled(caches)
+                self.traffic = Traffic()
+                for router in self._routers_for(traces_anew):
+                    router.vmap.forget()
+            finally:
+                self._lock.release()
 
-    def drop_stacks(self) -> None:
-        for router in self._routers.entries.values():
-            router.vmap.forget()
+    def _routers_for(self, purposes: Container[Purpose]) -> list["Router"]:
+        return [router for router in self._routers.entries.values() if router.purpose in purposes]
 
     @contextlib.contextmanager
     def limiting_pytorch(self) -> Iterator[None]:
@@ -206,7 +225,7 @@ class Router:
                 raise
             return _Traced(trace, self.survey.snapshots[member])
 
-        key = (self.survey.descriptions[member], block.signature, listener)
+        key = (self.purpose, self.survey.descriptions[member], block.signature, listener)
         return self.engine.traces.get(key, make)
 
     def _separate(self, traces: dict[Member, Trace]) -> None:

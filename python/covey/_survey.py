@@ -46,7 +46,7 @@ class Survey:
         for member, snapshot in self.snapshots.items():
             trained = set(map(id, member.optimized())) if trains else ()
             flags = tuple(id(tensor) in trained for tensor in snapshot.tensors)
-            key = Key(purpose, snapshot.key, snapshot.hazard, flags, self._torch_settings)
+            key = Key(snapshot.key, snapshot.hazard, flags, self._torch_settings)
             self.descriptions[member] = known.setdefault(key, key)
         self._vigil = self._keep_vigil(fleet if trains else ())
         self._hooks = RemovableHandle.next_id  # every hook that is added, on anything, moves it

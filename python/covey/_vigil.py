@@ -31,7 +31,7 @@ class Vigil:
         memory: Sequence[Tensor] = (),
         sized: Sequence[Any] = (),
     ) -> None:
-        """Of the tensors in `memory` only the whereabouts are watched, and of `sized` the lengths."""
+        """Of those in `memory` only the whereabouts are watched, and of `sized` the lengths."""
         self._containers = tuple({id(c): c for c in containers}.values())
         distinct = {(id(mapping), name): mapping for mapping, name in entries}
         self._mappings, self._names = list(distinct.values()), [name for _, name in distinct]

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -211,8 +212,8 @@ def _reads_lengths(name: str, args: Sequence[Any]) -> bool:
     return name in _MEASURING or (name == "tensor_split" and len(tensors_in(args)) > 1)
 
 
-def _is_called_by(name: str) -> bool:
-    return sys._getframe(2).f_code.co_name == name
+def _caller() -> CodeType:
+    return sys._getframe(2).f_code
 
 
 class LossCall(NamedTuple):
@@ -241,10 +242,14 @@ class FunctionWatcher(TorchFunctionMode):
             shown = getattr(func.__self__, "__name__", name)
         recorder = self._ops.recorder
         is_harmless = name in _READINGS and recorder.is_constant(args[0])
-        if name == "__bool__" and not is_harmless and _is_called_by("_detect_is_causal_mask"):
+        if name == "__bool__" and not is_harmless and _caller().co_name == "_detect_is_causal_mask":
             return False  # so the mask is applied as it is, which gives the same
         if (name in _ESCAPES or shown in _ESCAPES) and not is_harmless:
             what = "a branch on a tensor" if name == "__bool__" else f"Tensor.{shown}"
+            if name == "__bool__" and _caller().co_filename.endswith(
+                "distributions/distribution.py"
+            ):
+                what = "a distribution without validate_args=False"
             recorder.refuse(f"{what}{location()} cannot be traced")
         if name in _CONSTRUCTORS and _holds_tensors([*args, *kwargs.values()]):
             recorder.refuse(f"{name} of a list of tensors{location()} cannot be traced")

@@ -61,7 +61,8 @@ def _words() -> _Words | None:
 
 class Whereabouts:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        words, self._tensors, addresses = _words(), tensors, []
+        words, addresses = _words(), list[int]()
+        self._tensors = tensors
         self._storages = [tensor.untyped_storage() for tensor in tensors]  # so none is freed
         self._asked = []
         for tensor, storage in zip(tensors, self._storages, strict=True):

@@ -35,7 +35,8 @@ COVEY_API double covey_range_draw(covey_scale scale, double low, double high, ui
 /* ---- For fleets ---- */
 
 /* Whether each address holds its value. Reads none after the first that does not. */
-COVEY_API bool covey_words_hold(const uint64_t *const *addresses, const uint64_t *values, int64_t count);
+COVEY_API bool covey_words_hold(const uint64_t *const *addresses, const uint64_t *values,
+                                int64_t count);
 
 typedef struct covey_load {
     double cost, bytes;

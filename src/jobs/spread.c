@@ -1,4 +1,5 @@
-/* Deals a fleet's members over cards: the costliest first, each to where it would finish soonest. */
+/* Deals a fleet's members over cards: the costliest first, each to where it would finish soonest.
+ */
 #include "base/error.h"
 #include "jobs/private.h"
 
