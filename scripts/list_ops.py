@@ -9,8 +9,8 @@ INTRODUCTION = """\
 <!-- Made by scripts/list_ops.py. -->
 
 These are the names that PyTorch's dispatcher gives its ops, as in a fallback's warning. Layers and
-functions that PyTorch builds from them work too, as do their in-place forms, and any op at all whose
-operands are constants. [The native engine](native.md#what-it-runs) lists the layers, and the limits.
+functions that PyTorch builds from them work too, as do their in-place forms, and any op at all
+whose operands are constants. [The native engine](native.md#what-it-runs) has the layers and limits.
 
 | The native engine | Ops |
 |---|---|"""

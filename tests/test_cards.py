@@ -217,3 +217,43 @@ def test_a_shared_losss_class_weights_follow_the_member():
 def test_only_one_file_of_the_fleet_calls_cuda():
     files = [f for f in Path(covey.__file__).parent.rglob("*.py") if f.parent.name != "_jobs"]
     assert [f.name for f in files if "torch.cuda." in f.read_text()] == ["_cards.py"]
+
+
+def test_class_weights_still_weigh_the_evaluation_after_their_move(monkeypatch):
+    def moved(member, output, target):
+        return torch.func.functional_call(loss, {"weight": loss.weight.clone()}, (output, target))
+
+    loss, (x, y) = nn.CrossEntropyLoss(torch.tensor([1.0, 5, 20])), labelled(50)
+    monkeypatch.setattr(covey._member.Member, "_loss", moved)
+    fleet, models, _ = make_fleet(loss=loss, engine="vmap")
+    torch.testing.assert_close(
+        fleet.evaluate((x, y), batch_size=8)["loss"][0], loss(models[0](x), y)
+    )
+
+
+def test_members_that_share_a_backbone_stay_together(monkeypatch):
+    cards, moved, backbone = (SimulatedCard(0), SimulatedCard(1)), [], nn.Linear(6, 6)
+    monkeypatch.setattr(_cards, "card_of", lambda device: cards[device.index])
+    monkeypatch.setattr(_devices, "_move", lambda member, device, _: moved.append(device.index))
+    models = [
+        nn.Sequential(backbone if shares else nn.Tanh(), perceptron()) for shares in (1, 1, 0, 1)
+    ]
+    with pytest.raises(ValueError, match="members 0-1, 3 share a tensor"):
+        covey.Fleet(models, devices=covey.each(["cpu:0", "cpu:1"] * 2))
+    covey.Fleet(models, devices=["cpu:0", "cpu:1"])
+    assert moved == [0, 0, 1, 0]
+
+
+def test_members_that_rebind_shared_state_never_overlap(monkeypatch):
+    class Smoothed(nn.CrossEntropyLoss):
+        level = 0
+
+        def forward(self, output, target):
+            self.level = 0.9 * self.level + 0.1 * output.detach().mean()
+            return super().forward(output - self.level, target)
+
+    card = SimulatedCard()
+    deal(monkeypatch, card)
+    make_fleet(loss=Smoothed(), engine="loop")[0].fit(labelled())
+    assert card.events("join")
+    assert not card.events("lane")

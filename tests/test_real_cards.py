@@ -129,6 +129,7 @@ def test_auto_takes_vmap_and_says_what_it_measured():
     assert re.search(r"ms on vmap and \S+ ms on loop", fleet.explain())
 
 
+@pytest.mark.filterwarnings("ignore:RNN module weights are not part of single contiguous")
 def test_recurrent_members_overlap_on_loop():
     with pytest.warns(UserWarning, match="recurrent"):
         assert_parity(

@@ -22,18 +22,27 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.square, self.norm, self.head = nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 3)
-        self.slope, self.table, self.slotted = nn.LeakyReLU(0.1), {"shifts": [0.0]}, Slotted()
+        self.slope, self.table, self.slotted = (
+            nn.LeakyReLU(0.1),
+            {"shifts": [0.0], "spare": [0.5, 0.7]},
+            Slotted(),
+        )
         self.slotted.scale, self.array = 1.0, np.float64(1)
         self.register_buffer("gain", torch.ones(()))
 
     def forward(self, x, extra=1.0):
         x = self.slope(self.norm(self.square(x).tanh())) * self.factor * self.slotted.scale * extra
-        return self.head(x * self.gain * float(self.array) + self.table["shifts"][0])
+        return self.head(x * self.gain * float(self.array) + self.table["shifts"][-1])
 
 
 class Halved(Model):
     def forward(self, x):
         return super().forward(x) / 2
+
+
+def two_groups(model):
+    first, *rest = model.parameters()
+    return torch.optim.SGD([{"params": [first], "lr": 0.01}, {"params": rest}], 0.05, 0.9)
 
 
 def transpose(model, _):
@@ -50,7 +59,7 @@ def repoint_moment(model, optimizer):
 
 
 def new_head(model, optimizer):
-    del optimizer.param_groups[0]["params"][-2:]
+    del optimizer.param_groups[1]["params"][-2:]
     model.head = copy.deepcopy(model.head)
     optimizer.add_param_group({"params": model.head.parameters(), "lr": 0.2})
 
@@ -76,6 +85,11 @@ CHANGES = {
     "default": lambda m, o: setattr(Model.forward, "__defaults__", (3.0,)),
     "class": lambda m, o: setattr(m, "__class__", Halved),
     "list": lambda m, o: m.table["shifts"].__setitem__(0, 0.5),
+    "an item moved on": lambda m, o: m.table["shifts"].append(m.table["spare"].pop(0)),
+    "keys": lambda m, o: m.table.update(spare=m.table.pop("shifts"), shifts=m.table.pop("spare")),
+    "regrouped": lambda m, o: o.param_groups[0]["params"].append(
+        o.param_groups[1]["params"].pop(0)
+    ),
     "slot": lambda m, o: setattr(m.slotted, "scale", 2.0),
     "numpy number": lambda m, o: setattr(m, "array", np.float64(2)),
     "an equal buffer": lambda m, o: (old := m.gain, setattr(m, "gain", old.clone()), old.zero_()),
@@ -88,9 +102,9 @@ def test_a_change_between_steps_is_followed(name, monkeypatch):
     monkeypatch.setattr(Model.forward, "__defaults__", (1.0,))
     repeats, run = [], _repeat.Repeat.run
     monkeypatch.setattr(_repeat.Repeat, "run", lambda *given: repeats.append(1) or run(*given))
-    fleet, models, optimizers = make_fleet(Model, 2)
+    fleet, models, optimizers = make_fleet(Model, 2, two_groups)
     twins = copy.deepcopy(models)
-    theirs = list(map(sgd, twins))
+    theirs = list(map(two_groups, twins))
     starts = [state_of(*pair) for pair in zip(twins, theirs, strict=True)]
     for step in range(8):
         if step == 4:

@@ -132,7 +132,10 @@ def test_members_with_their_own_shards_and_orders():
 def test_members_with_their_own_numbers_share_a_stack():
     class Scaled(nn.Linear):
         def forward(self, x):
-            return super().forward(x) * self.scale + self.shift
+            x, own = super().forward(x), self.scale
+            return (own - x * own + self.shift).add(own).sub_(own, alpha=2).tanh() / own + own / (
+                2 + x * x
+            )
 
     def build(numbers=itertools.cycle([0.5, 1.5, 2.0])):  # noqa: B008
         model = Scaled(6, 3)
@@ -322,3 +325,67 @@ def test_saved_models_stay_their_own_size():
     assert all(
         t.untyped_storage().nbytes() == t.nbytes for t in (*models[0].parameters(), *moments)
     )
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm1d(10), nn.LayerNorm(10), nn.GroupNorm(2, 10)], ids=str
+)
+def test_autocast_through_norms(norm):
+    def train(engine):
+        fleet, _, _ = make_fleet(lambda: perceptron(6, 3, copy.deepcopy(norm)), engine=engine)
+        with torch.autocast("cpu"):
+            return fleet.fit(data, epochs=2).loss
+
+    data = labelled()
+    torch.testing.assert_close(train("vmap"), train("loop"), rtol=5e-3, atol=0)
+
+
+def test_masks_do_not_depend_on_who_wins_the_race(monkeypatch):
+    def train(wins):
+        monkeypatch.setattr(audition, "_race", lambda *_: (wins, "it was decided"))
+        fleet, _, _ = make_fleet(
+            lambda: nn.Sequential(nn.Dropout(), sorting(), nn.Dropout()), engine="auto"
+        )
+        return fleet.fit(data, epochs=2).loss
+
+    data = labelled(70)
+    expected = train(True)
+    with pytest.warns(UserWarning, match="loop engine"):
+        torch.testing.assert_close(train(False), expected)
+
+
+def test_engines_are_those_of_the_latest_call(monkeypatch):
+    monkeypatch.setattr(audition, "_race", lambda shares, *_: (len(shares) > 1, "it was decided"))
+    fleet, _, _ = make_fleet(sorting, engine="auto")
+    for _ in range(3):
+        fleet.step(*labelled(8))
+    with pytest.warns(UserWarning, match="member 0"):
+        fleet[0].step(*labelled(8))
+    fleet.step(*labelled(8))
+    assert fleet.engines == ["vmap"] * 3
+
+
+def test_the_member_whose_step_fails_is_named():
+    fleet, _, _ = make_fleet(members=5, engine="vmap", forward=lambda m, b: (m(b[0]), b[1] * 1))
+    shards = [labelled(64) for _ in range(5)]
+    shards[3][1][40] = 7
+    with pytest.raises(ValueError, match=r"^member 3: .*index 7 is out of bounds"):
+        fleet.fit(covey.each(shards), batch_size=4, shuffle=False)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.RMSprop])
+def test_a_gradient_whose_square_overflows(kind):
+    x, y = torch.randn(8, 6), torch.randn(8, 1)
+    options = {"optimizer": lambda m: kind(m.parameters()), "loss": nn.MSELoss(), "engine": "vmap"}
+    fleet, _, _ = make_fleet(lambda: nn.Linear(6, 1), **options)
+    assert all(fleet.step(x * scale, y).isfinite().all() for scale in (1e10, 1, 1, 1))
+
+
+def test_a_self_check_that_does_not_fit_takes_one_row(monkeypatch):
+    def cramped(self, state, *rest, run=audition.Replay.__call__):
+        if len(state[0]) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(self, state, *rest)
+
+    monkeypatch.setattr(audition.Replay, "__call__", cramped)
+    assert "stack of 1" in assert_parity(perceptron, labelled(160), engine="vmap").explain()

@@ -33,6 +33,10 @@ class Card:
         """Against other cards of its kind."""
         return 1
 
+    def may_round(self, convolves: bool) -> bool:
+        """Whether it may multiply float32 with fewer bits."""
+        return False
+
     def generators(self) -> list[torch.Generator]:
         return []
 
@@ -82,6 +86,12 @@ class CudaCard(Card):
     def speed(self) -> float:
         return float(torch.cuda.get_device_properties(self.device).multi_processor_count)
 
+    def may_round(self, convolves: bool) -> bool:
+        try:
+            return convolves or torch.get_float32_matmul_precision() != "highest"
+        except RuntimeError:  # it was set through PyTorch's newer switches
+            return True
+
     def generators(self) -> list[torch.Generator]:
         return [torch.cuda.default_generators[self.device.index]]
 
@@ -129,6 +139,8 @@ class CudaCard(Card):
         """Not by torch.cuda.graph, which stays on its stream if the capture fails."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self.device)
+        # Or this graph could use a workspace that another graph's pool owns, and will free.
+        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()  # a graph has a pool of its own
         with self.current(), torch.cuda.stream(self._capturing):
             # Not global, which would bar a DataLoader's thread from pinning memory meanwhile.
@@ -137,6 +149,7 @@ class CudaCard(Card):
                 result = step()
             finally:
                 graph.capture_end()
+                torch._C._cuda_clearCublasWorkspaces()
         return graph.replay, result
 
 

@@ -12,7 +12,7 @@ from covey import _cards as cards
 from covey._each import Each, spread
 from covey._jobs import native
 from covey._library import array
-from covey._member import Member
+from covey._member import Member, name_members
 
 _TRAINING_COPIES = 8  # weights, gradients and two moments; and all of it again in a stack
 _FIXED_COST = 1e5  # a step's launches take as long as so many parameters do
@@ -32,24 +32,38 @@ def _load(member: Member) -> tuple[float, float]:
     return _FIXED_COST + sum(map(Tensor.numel, parameters)), size
 
 
+def _parties(members: Sequence[Member]) -> list[list[Member]]:
+    """Members whose models share a tensor, such as a frozen backbone's, can only move together."""
+    parties, holders = {member: [member] for member in members}, dict[int, Member]()
+    for member in members:
+        for tensor in (*member.model.parameters(), *member.model.buffers()):
+            joined, own = parties[holders.setdefault(id(tensor), member)], parties[member]
+            if joined is not own:
+                joined += own
+                parties.update(dict.fromkeys(own, joined))
+    return list({id(party): party for party in parties.values()}.values())
+
+
 def _spread(members: Sequence[Member], devices: Sequence[torch.device]) -> list[torch.device]:
+    parties = _parties([member for member in members if not member.parallel_devices()])
     offered = [cards.card_of(device) for device in dict.fromkeys(devices)]
     if len(offered) == 1 or len({device.type for device in devices}) > 1:  # nothing to compare
-        return [devices[index % len(devices)] for index in range(len(members))]
-    shares = collections.Counter(devices)
-    costs, rooms = dict.fromkeys(offered, 0.0), {card: card.free_bytes() for card in offered}
-    free = [member for member in members if not member.parallel_devices()]
-    for member in set(members) - set(free):
-        for card in costs.keys() & map(cards.card_of, member.parallel_devices()):
-            costs[card] += _load(member)[0]
-    chosen = (ctypes.c_int * len(free))()
-    loads = array(native.Load, [_load(member) for member in free])
-    table = [(card.speed() * shares[card.device], rooms[card], costs[card]) for card in offered]
-    if free:
-        native.check(
-            native.lib.covey_spread(chosen, loads, len(free), array(native.Card, table), len(table))
-        )
-    places = {member: offered[index].device for member, index in zip(free, chosen, strict=True)}
+        chosen = [devices[index % len(devices)] for index in range(len(parties))]
+    else:
+        loads = [tuple(map(sum, zip(*map(_load, party), strict=True))) for party in parties]
+        table = [
+            (
+                card.speed() * devices.count(card.device),
+                card.free_bytes(),
+                sum(_load(m)[0] for m in members if card.device in m.parallel_devices()),
+            )
+            for card in offered
+        ]
+        numbers = (ctypes.c_int * len(loads))()
+        arguments = array(native.Load, loads), len(loads), array(native.Card, table), len(table)
+        native.check(native.lib.covey_spread(numbers, *arguments))
+        chosen = [offered[number].device for number in numbers]
+    places = {m: device for party, device in zip(parties, chosen, strict=True) for m in party}
     return [places.get(member, devices[0]) for member in members]
 
 
@@ -71,11 +85,14 @@ def place(members: Sequence[Member], devices: Any) -> None:
             raise ValueError("devices is empty")
         devices = Each(tuple(_spread(members, list(map(_device, devices)))))
     chosen = list(map(_device, spread(devices, len(members), "devices")))
+    places = {
+        member: next(iter(member.parallel_devices()), device)
+        for member, device in zip(members, chosen, strict=True)
+    }
+    for party in _parties(members):
+        if len({places[member] for member in party}) > 1:
+            raise ValueError(f"{name_members(party)} share a tensor, so they need one device")
     users = collections.Counter(id(h) for member in members for h in (member.loss, member.forward))
-    for member, device in zip(members, chosen, strict=True):
-        own = [
-            h
-            for h in (member.loss, member.forward)
-            if isinstance(h, nn.Module) and users[id(h)] == 1
-        ]
-        _move(member, next(iter(member.parallel_devices()), device), own)
+    for member, device in places.items():
+        helpers = [h for h in (member.loss, member.forward) if isinstance(h, nn.Module)]
+        _move(member, device, [helper for helper in helpers if users[id(helper)] == 1])

@@ -15,10 +15,10 @@ from covey import _inference as inference
 from covey import _training as training
 from covey._arguments import check_engine, check_metrics, make_members, whole_number
 from covey._each import Each
+from covey._engine import Engine
 from covey._inference import Inference, Metrics
 from covey._member import Forward, Loss, Member, Purpose, name_members
 from covey._prediction import predict
-from covey._router import Engine
 from covey._sources import Sources
 
 Device = str | int | torch.device

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from covey._data import Block
+from covey._engine import Engine, Routing
 from covey._interrupt import Interrupts
-from covey._loop import Loop
 from covey._member import Member, Purpose
 from covey._native import Native
 from covey._rounds import Round, Taker, in_parts
-from covey._router import Engine, Route, Router, Routing
+from covey._route import Route
+from covey._router import Router
 from covey._sources import Sources
 from covey._vmap.engine import Share
 
@@ -89,7 +90,7 @@ class Inference:
         with engine.limiting_pytorch():
             stacked = [Share(router.subject(*pair)) for pair in shares["vmap"]]
             router.vmap.infer(stacked, engine.traffic, take)
-            Loop(shares["loop"], engine.traffic, router.entangled).infer(router.purpose, take)
+            router.loop(shares["loop"]).infer(router.purpose, take)
         Native(router).infer(shares["native"], take)
 
 

@@ -19,6 +19,10 @@ from covey._member import Member, Purpose, without_autocast
 from covey._messages import blaming
 from covey._rounds import Round, Taker, Watcher
 from covey._traffic import Traffic
+from covey._vmap.drawing import drawing
+from covey._vmap.noise import keys_for
+
+Compute = Callable[[Member, Purpose, Any], Any]
 
 
 def _needs_closure(optimizer: Any) -> bool:
@@ -26,13 +30,13 @@ def _needs_closure(optimizer: Any) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def train_step(member: Member, batch: Any, needs_closure: bool = False) -> Tensor:
+def train_step(member: Member, batch: Any, needs_closure: bool, compute: Compute) -> Tensor:
     optimizer: Any = member.optimizer
     losses = []
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        loss: Tensor = member.compute(Purpose.TRAIN, batch)
+        loss: Tensor = compute(member, Purpose.TRAIN, batch)
         with without_autocast():
             loss.backward()
             if member.clip_norm is not None:
@@ -69,14 +73,25 @@ def _seed(member: Member, purpose: Purpose) -> int:
 class Loop:
     """Runs one round. No member waits for its card, so cards and lanes work side by side."""
 
-    def __init__(self, work: Round, traffic: Traffic, entangled: Container[Member]) -> None:
-        """Members that are `entangled` can see each other's changes, and never overlap."""
-        self._work, self._traffic = work, traffic
+    def __init__(
+        self, work: Round, traffic: Traffic, alone: Container[Member], drawing: Container[Member]
+    ) -> None:
+        """Members that run `alone` change what others may see. Those `drawing` draw as on vmap."""
+        self._work, self._traffic, self._drawing = work, traffic, drawing
         self._cards = {member: member.cards() for member, _ in work}
         self._overlapping = {
-            m for m, own in self._cards.items() if len(own) == 1 and m not in entangled
+            m for m, own in self._cards.items() if len(own) == 1 and m not in alone
         }
+        self._tables: dict[Card, dict[Any, Tensor]] = {}
         self._generators = {member: member.generators() for member, _ in work}
+
+    def _compute(self, member: Member, purpose: Purpose, batch: Any) -> Any:
+        if member not in self._drawing:
+            return member.compute(purpose, batch)
+        card = self._cards[member][0]
+        key = card.upload(keys_for([member], purpose, 1)[0, 0])
+        with drawing(key, self._tables.setdefault(card, {})):
+            return member.compute(purpose, batch)
 
     @contextlib.contextmanager
     def _borrowing_generators(self) -> Iterator[None]:
@@ -110,6 +125,8 @@ class Loop:
                     for generator in self._generators[member]:
                         generator.manual_seed(_seed(member, purpose))
                     overlaps = member in self._overlapping
+                    if pairs and not overlaps:
+                        card.join()
                     with (
                         card.lane(len(pairs)) if overlaps else card.current(),
                         blaming(member, block),
@@ -125,7 +142,7 @@ class Loop:
         closures = {member: _needs_closure(member.optimizer) for member, _ in self._work}
 
         def compute(member: Member, batch: Any) -> Tensor:
-            return train_step(member, batch, closures[member])
+            return train_step(member, batch, closures[member], self._compute)
 
         def report(pairs: Round, losses: list[Tensor]) -> None:
             watch([(*pair, 1, float(loss)) for pair, loss in zip(pairs, losses, strict=True)], True)
@@ -136,7 +153,7 @@ class Loop:
 
     def infer(self, purpose: Purpose, take: Taker) -> None:
         def compute(member: Member, batch: Any) -> Any:
-            result = member.compute(purpose, batch)
+            result = self._compute(member, purpose, batch)
             member.count_steps(purpose, 1)
             # A copy, since a model may return a buffer that its next step overwrites.
             return pytree.tree_map_only(Tensor, lambda t: t.clone()[None], result)

@@ -80,12 +80,15 @@ class Member:
             raise ValueError(f"the loss must be a tensor of one number, not {what}")
         return loss if purpose is Purpose.TRAIN else (loss, output, target)
 
+    def has_stock_loss(self) -> bool:
+        return type(self.loss).__module__ == nn.CrossEntropyLoss.__module__
+
     def _loss(self, output: Any, target: Any) -> Any:
         """A loss that members on several cards share has its class weights on only one."""
         loss: Any = self.loss
-        if isinstance(loss, nn.Module) and loss._buffers and isinstance(output, Tensor):
+        if self.has_stock_loss() and loss._buffers and isinstance(output, Tensor):
             away = {name: b for name, b in loss.named_buffers() if b.device != output.device}
-            if away and type(loss).__module__ == nn.CrossEntropyLoss.__module__:
+            if away:
                 moved = {name: buffer.to(output.device) for name, buffer in away.items()}
                 return torch.func.functional_call(loss, moved, (output, target))
         return loss(output, target)

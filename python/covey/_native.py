@@ -15,7 +15,8 @@ from covey._library import Optimizer, Task, array
 from covey._member import Member, Purpose
 from covey._messages import blaming
 from covey._rounds import Round, Taker, Watcher, in_scheduled_parts
-from covey._router import Route, Router
+from covey._route import Route
+from covey._router import Router
 from covey._trace import Trace
 
 

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from covey._inference import Inference, whole_of
 from covey._member import Member
 from covey._native import Native
-from covey._router import Route
+from covey._route import Route
 
 
 def _row_form(route: Route, rows: int) -> Any:

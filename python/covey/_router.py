@@ -1,13 +1,10 @@
 """Decides which engine runs each member on each kind of batch, and vets the batch on the way."""
 
-import contextlib
-import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from covey import _optimizers as optimizers
 from covey._attempt import Subject
@@ -16,116 +13,45 @@ from covey._data import Block
 from covey._graph import Unsupported
 from covey._integers import exceeds
 from covey._listener import Listener
-from covey._member import Member, Purpose, name_members
-from covey._messages import blaming, warn
-from covey._plan import Plan, Threads
-from covey._recent import Recent
+from covey._loop import Loop
+from covey._member import Member, Purpose
+from covey._messages import blaming
+from covey._plan import Plan
 from covey._recorder import Recorder
 from covey._rounds import Round, Stretch
+from covey._route import ENGINES, Route, note_engines, report_fallbacks
 from covey._selfcheck import self_check
 from covey._sharing import entanglements
 from covey._snapshot import Snapshot
-from covey._sources import Sources
 from covey._survey import Survey, has_global_hooks
 from covey._trace import Trace, rehearse
-from covey._traffic import Traffic
-from covey._vmap.audition import Auditions
 from covey._vmap.engine import Share, Vmap, grouped
 from covey._vmap.tape import Tape
 from covey._watch import Bound
 
+if TYPE_CHECKING:
+    from covey._engine import Engine
+
 KEPT_SHAPES = 128  # of batches, whose traces and plans are kept
-_KEPT_ROUTERS = 8  # for a fleet's views and purposes
 
 
 @dataclass(eq=False)
-class _Compiled:
+class Compiled:
     plan: Plan
     verdicts: dict[Any, str | None] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class _Traced:
+class Traced:
     trace: Trace
     snapshot: Snapshot  # keeps alive the objects whose ids are in the key
-    compiled: _Compiled | None = None
-
-
-class Engine:
-    """What a fleet and its views keep between calls."""
-
-    def __init__(self, name: str, cpus: int | None, members: Sequence[Member]) -> None:
-        self.name = name
-        self.members = members
-        self._lock = threading.Lock()
-        self.threads = Threads(cpus)
-        self.traffic = Traffic()
-        capacity = 2 * KEPT_SHAPES + 4 * len(members)
-        self.traces, self.plans = Recent[_Traced](capacity), Recent[_Compiled](capacity)
-        self.auditions = Auditions(capacity)
-        self._routers = Recent["Router"](_KEPT_ROUTERS)
-
-    def router(self, members: Sequence[Member], purpose: Purpose) -> "Router":
-        key = (purpose, *members)
-        if key in self._routers.entries and not self._routers.entries[key].survey.holds():
-            del self._routers.entries[key]
-        return self._routers.get(key, lambda: Router(self, members, purpose))
-
-    @contextlib.contextmanager
-    def call(self, traces_anew: Container[Purpose]) -> Iterator[None]:
-        """Traces may have frozen something that cannot be watched, so long calls drop theirs. They
-        drop their stacks too when they end; `step` keeps both."""
-        if not self._lock.acquire(blocking=False):
-            raise RuntimeError("this fleet, or a view of it, is already in a call")
-        caches = torch.is_autocast_cache_enabled()
-        try:
-            # Autocast would keep its copies of the weights from one step to the next.
-            torch.set_autocast_cache_enabled(False)
-            torch.clear_autocast_cache()
-            if traces_anew:
-                for key in [key for key in self.traces.entries if key[0] in traces_anew]:
-                    del self.traces.entries[key]
-                self.auditions.limits.clear()
-            for router in self._routers_for(traces_anew):
-                router.forget()
-            yield
-        finally:
-            try:
-                torch.set_autocast_cache_enabled(caches)
-                self.traffic = Traffic()
-                for router in self._routers_for(traces_anew):
-                    router.vmap.forget()
-            finally:
-                self._lock.release()
-
-    def _routers_for(self, purposes: Container[Purpose]) -> list["Router"]:
-        return [router for router in self._routers.entries.values() if router.purpose in purposes]
-
-    @contextlib.contextmanager
-    def limiting_pytorch(self) -> Iterator[None]:
-        threads, limit = torch.get_num_threads(), self.threads.limit
-        try:
-            if limit is not None and limit < threads:
-                torch.set_num_threads(limit)
-            yield
-        finally:
-            if torch.get_num_threads() != threads:
-                torch.set_num_threads(threads)
-
-
-@dataclass(eq=False)
-class Route:
-    trace: Trace
-    tensors: list[Tensor]
-    engine: str = "loop"
-    plan: Plan | None = None  # the native engine's
-    reason: str | None = None  # why no faster engine runs it
+    compiled: Compiled | None = None
 
 
 class Router:
     """Routes for one purpose, good while its survey holds."""
 
-    def __init__(self, engine: Engine, members: Sequence[Member], purpose: Purpose) -> None:
+    def __init__(self, engine: "Engine", members: Sequence[Member], purpose: Purpose) -> None:
         self.engine, self.purpose = engine, purpose
         self.survey = Survey(members, engine.members, purpose)
         self.vmap = Vmap(purpose, engine.auditions.limits)
@@ -135,7 +61,7 @@ class Router:
         self.vmap.forget()
         self.bindings: dict[Any, Any] = {}  # the native engine's, which expire with the routes
         self.repeat: Any = None  # likewise, its latest step
-        self.entangled: dict[Member, str] = {}
+        self._entangled: dict[Member, str] = {}
         self._routes: dict[tuple[Member, Any], Route] = {}
         self._written: dict[Member, set[int]] | None = None
         self._refusals: dict[Member, str | None] = {}
@@ -155,7 +81,7 @@ class Router:
         """Why only the loop engine can run it, whatever its ops."""
         if member not in self._refusals:
             self._refusals[member] = self._find_refusal(member)
-        return self._refusals[member] or self.entangled.get(member)
+        return self._refusals[member] or self._entangled.get(member)
 
     def _find_refusal(self, member: Member) -> str | None:
         if self.engine.name == "loop":
@@ -175,9 +101,17 @@ class Router:
         route = self.route(member, block)
         return Subject(member, self.purpose, block, route.trace, route.tensors)
 
+    def loop(self, work: Round) -> Loop:
+        routes = {member: self.route(member, block) for member, block in work}
+        alone = {
+            m for m, route in routes.items() if m in self._entangled or not route.trace.is_pure
+        }
+        drawing = {member for member, route in routes.items() if route.draws_as_vmap}
+        return Loop(work, self.engine.traffic, alone, drawing)
+
     def divide(self, work: Round) -> dict[str, Round]:
         """Each engine's share. Members that are not the vmap engine's leave its stacks."""
-        shares: dict[str, Round] = {"native": [], "vmap": [], "loop": []}
+        shares: dict[str, Round] = {engine: [] for engine in ENGINES}
         for pair in work:
             shares[self.route(*pair).engine].append(pair)
         self.vmap.release(member for member, _ in (*shares["native"], *shares["loop"]))
@@ -189,7 +123,7 @@ class Router:
             self._routes.clear()
             self.bindings.clear()
         work = [pair for pairs in stretch for pair in pairs]
-        new: dict[tuple[Member, Any], tuple[Block, _Traced]] = {}
+        new: dict[tuple[Member, Any], tuple[Block, Traced]] = {}
         vetted: dict[Any, Any] = {}
         listener = Tape if self.engine.name == "vmap" else Recorder
         for member, block in work:
@@ -212,10 +146,12 @@ class Router:
         if routes and self.engine.name in ("auto", "vmap"):
             self._offer_vmap({key: (new[key][0], routes[key]) for key in new})
         if routes:
-            self._report(routes)
+            report_fallbacks(self.engine.name, ((key[0], route) for key, route in routes.items()))
+            self._routes.update(routes)
+            self.note_routes()
 
-    def _traced(self, member: Member, block: Block, listener: type[Listener]) -> _Traced:
-        def make() -> _Traced:
+    def _traced(self, member: Member, block: Block, listener: type[Listener]) -> Traced:
+        def make() -> Traced:
             bounds: list[Bound] = []
             try:
                 with blaming(member, block):
@@ -223,7 +159,7 @@ class Router:
             except ValueError:
                 check_bounds(member, block, bounds, {})  # says it better, if that was it
                 raise
-            return _Traced(trace, self.survey.snapshots[member])
+            return Traced(trace, self.survey.snapshots[member])
 
         key = (self.purpose, self.survey.descriptions[member], block.signature, listener)
         return self.engine.traces.get(key, make)
@@ -236,9 +172,9 @@ class Router:
             written.update(traces[member].written if member in traces else ())
         trains = self.purpose is Purpose.TRAIN
         if before != self._written and (trains or any(self._written.values())):
-            self.entangled = entanglements(self.survey.snapshots, self._written, trains)
+            self._entangled = entanglements(self.survey.snapshots, self._written, trains)
 
-    def _native_route(self, member: Member, block: Block, traced: _Traced) -> Route:
+    def _native_route(self, member: Member, block: Block, traced: Traced) -> Route:
         route = Route(traced.trace, self.survey.snapshots[member].tensors)
         route.reason = (
             self._refusal(member)
@@ -255,14 +191,14 @@ class Router:
                 route.reason = str(refusal)
         return route
 
-    def _checked_plan(self, member: Member, block: Block, traced: _Traced) -> Plan:
+    def _checked_plan(self, member: Member, block: Block, traced: Traced) -> Plan:
         trace = traced.trace
         if traced.compiled is None:
             outputs = [output.value for output in trace.outputs if output.value]
             key = (*trace.graph.calls, trace.loss and trace.loss.id, *(v.id for v in outputs))
             with blaming(member, block, sparing=Unsupported):
                 traced.compiled = self.engine.plans.get(
-                    key, lambda: _Compiled(Plan(trace.graph, trace.loss, outputs))
+                    key, lambda: Compiled(Plan(trace.graph, trace.loss, outputs))
                 )
         plan, verdicts = traced.compiled.plan, traced.compiled.verdicts
         kinds = (type(member.model), type(member.loss), type(member.optimizer))
@@ -298,49 +234,29 @@ class Router:
             for group in grouped(offers):
                 fault = self.engine.auditions.fault(group[0])
                 for share in group:
-                    if (
-                        fault is None
-                        and self.engine.name == "auto"
-                        and share.member not in self._races
-                    ):
-                        result = self.engine.auditions.race(group)
-                        self._races.update({s.member: result for s in group} | self._races)
-                    wins, why = (
-                        (False, fault) if fault else self._races.get(share.member, (True, None))
-                    )
+                    route = offers[share]
+                    wins, why = (False, fault) if fault else self._race(share.member, group)
                     if why is not None:
-                        self._add_reason(offers[share], why)
+                        self._add_reason(route, why)
                     if wins:
-                        offers[share].engine, offers[share].trace = "vmap", share.subject.trace
+                        route.engine, route.trace = "vmap", share.subject.trace
+                    route.draws_as_vmap = not fault and share.tape.draws
+
+    def _race(self, member: Member, group: Sequence[Share]) -> tuple[bool, str | None]:
+        """A member's first race stands for all its shapes of batch."""
+        if self.engine.name == "vmap":
+            return True, None
+        if member not in self._races:
+            result = self.engine.auditions.race(group)
+            self._races = {share.member: result for share in group} | self._races
+        return self._races[member]
 
     def _add_reason(self, route: Route, reason: str) -> None:
         is_alone = self.engine.name == "vmap" or reason == route.reason
         route.reason = reason if is_alone else f"{route.reason}, and {reason}"
 
-    def _report(self, routes: dict[tuple[Member, Any], Route]) -> None:
-        asked, fallen = self.engine.name, dict[str | None, list[Member]]()
-        for (member, _), route in routes.items():
-            if route.engine == "loop" and not (asked == "auto" and member.fallback_reported):
-                fallen.setdefault(route.reason, []).append(member)
-        causes = "; ".join(f"{name_members(members)}: {why}" for why, members in fallen.items())
-        if fallen and asked in ("native", "vmap"):
-            raise ValueError(f'engine="{asked}" cannot run {causes}')
-        if fallen and asked == "auto":
-            for members in fallen.values():
-                for member in members:
-                    member.fallback_reported = True
-            warn(f"covey falls back on the slower loop engine for {causes}")
-        self._routes.update(routes)
-        slowest: dict[Member, Route] = {}
-        for (member, _), route in self._routes.items():
-            if _ORDER[route.engine] > _ORDER[slowest.setdefault(member, route).engine]:
-                slowest[member] = route
-        for member, route in slowest.items():
-            how = f"in {route.plan.description}" if route.plan else f"because {route.reason}"
-            member.ran[self.purpose] = (route.engine, how)
-
-
-_ORDER = {"native": 0, "vmap": 1, "loop": 2}
+    def note_routes(self) -> None:
+        note_engines(self.purpose, ((key[0], route) for key, route in self._routes.items()))
 
 
 def _has_large_integers(route: Route, block: Block, known: dict[Any, Any]) -> bool:
@@ -351,41 +267,3 @@ def _has_large_integers(route: Route, block: Block, known: dict[Any, Any]) -> bo
         known[block, limit] = exceeds(block.columns, limit)
     state = (route.tensors[slot] for slot in route.trace.graph.slots if isinstance(slot, int))
     return known[block, limit] or exceeds(state, limit)
-
-
-class Routing:
-    """Finds a router when it is needed, and again after the user's code may have run."""
-
-    def __init__(self, engine: Engine, members: Sequence[Member], purpose: Purpose) -> None:
-        self.engine, self._members, self._purpose = engine, members, purpose
-        self._router: Router | None = None
-
-    def router(self) -> Router:
-        self._router = self._router or self.engine.router(self._members, self._purpose)
-        return self._router
-
-    def release(self) -> None:
-        if self._router is not None:
-            self._router.release()
-
-    def close(self) -> None:
-        self.release()
-        self._router = None
-
-    def vet(self, sources: Sources) -> None:
-        """Finds bad input now, where that takes no reading of the user's Dataset or iterable."""
-        for _ in self.rounds(Sources([s for s in sources.sources if not s.rereads])):
-            pass
-
-    def rounds(self, sources: Sources) -> Iterator[tuple[Router, Round]]:
-        """One epoch, each stretch of it checked and routed before any of its rounds is given."""
-        is_first = True
-        for stretch in sources.epoch():
-            if sources.interferes or (sources.rereads and is_first):
-                self.close()
-            router = self.router()
-            router.prepare(stretch)
-            is_first = False
-            yield from ((router, work) for work in stretch)
-            if sources.interferes:
-                self.release()

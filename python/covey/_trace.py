@@ -48,6 +48,7 @@ class Trace:
     bounds: list[Bound]
     written: list[int]  # the member's tensors that the forward pass changes
     result_bytes: int
+    is_pure: bool = False  # whether the forward pass was seen to leave Python's state alone
     averaging: Averaging = field(default_factory=Averaging)
     loss: Any = None
     outputs: list[Output] = field(default_factory=list)
@@ -136,7 +137,9 @@ def _output(recorder: Listener, leaf: Any, columns: list[Any], versions: list[in
     return Output(recorder.value_of(leaf), dtype=leaf.dtype)
 
 
-def _averaging(calls: list[LossCall], loss: Any, target: Any, tensors: list[Tensor]) -> Averaging:
+def _averaging(
+    member: Member, calls: list[LossCall], loss: Any, target: Any, tensors: list[Tensor]
+) -> Averaging:
     """Known exactly where the loss is just what one of PyTorch's functions returned."""
     for call in reversed(calls):
         by_label = call.function in (F.cross_entropy, F.nll_loss) and (
@@ -147,6 +150,8 @@ def _averaging(calls: list[LossCall], loss: Any, target: Any, tensors: list[Tens
         ignored = call.kwargs["ignore_index"] if by_label else None
         if call.result is loss:
             weights = call.kwargs.get("weight")
+            if member.has_stock_loss():  # which may have been given a copy on the member's card
+                weights = getattr(member.loss, "weight", None)
             number = next((n for n, tensor in enumerate(tensors) if tensor is weights), None)
             by_label &= weights is None or number is not None
             return Averaging(call.kwargs["reduction"] == "sum", by_label, number, ignored)
@@ -206,7 +211,9 @@ def _watched(
     leaves, structure = pytree.tree_flatten(result)
     trace = Trace(None, bounds, list(ops.backups), size)
     if purpose is Purpose.EVALUATE:
-        trace.averaging = _averaging(functions.losses, result[0], result[2], snapshot.tensors)
+        trace.averaging = _averaging(
+            member, functions.losses, result[0], result[2], snapshot.tensors
+        )
     nodes = _autograd_nodes(result) if trains else set()
     trace.refusal = snapshot.hazard or _custom_function(nodes) or recorder.refusal
     if trace.refusal is not None:
@@ -260,6 +267,7 @@ def rehearse(
         failure = f"it fails when traced ({str(error).partition(chr(10))[0]})"
     else:
         trace.refusal = trace.refusal or next(iter(changes), None)
+        trace.is_pure = not changes
         return trace
     # Watching may be what it failed on, so only a failure without that is the user's.
     with leaving_no_mark(member, purpose, changes) as snapshot:

@@ -15,16 +15,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from covey import _optimizers as optimizers
 from covey._data import Block
 from covey._each import Each
+from covey._engine import Engine, Routing
 from covey._inference import Inference, Metrics, evaluate
 from covey._interrupt import Interrupts
-from covey._loop import Loop
 from covey._member import Member, Purpose, name_members
 from covey._messages import blaming, warn
 from covey._native import Native
 from covey._progress import Progress
 from covey._repeat import Repeat
 from covey._rounds import Round, Watcher, in_scheduled_parts
-from covey._router import Engine, Router, Routing
+from covey._router import Router
 from covey._sources import Sources
 from covey._vmap.engine import Share
 
@@ -92,7 +92,7 @@ def _epoch(routing: Routing, sources: Sources, tally: _Tally) -> list[float]:
         if shares["loop"] or shares["vmap"]:
             with engine.limiting_pytorch():
                 # The loop first, since its members are likeliest to fail for a reason of their own.
-                Loop(shares["loop"], engine.traffic, router.entangled).train(tally.watch)
+                router.loop(shares["loop"]).train(tally.watch)
                 for part in in_scheduled_parts(shares["vmap"]):
                     _train_stacked(router, part, tally.watch)
         Native(router).train(shares["native"], tally.watch)

@@ -12,6 +12,7 @@ from torch import Tensor
 from covey._whereabouts import Whereabouts
 
 _MISSING = itertools.repeat(object())
+_BOUNDARY = (object(),)  # or an item that moved from one list to the next would look the same
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -32,7 +33,9 @@ class Vigil:
         sized: Sequence[Any] = (),
     ) -> None:
         """Of those in `memory` only the whereabouts are watched, and of `sized` the lengths."""
-        self._containers = tuple({id(c): c for c in containers}.values())
+        listed = {id(container): container for container in containers}.values()
+        self._containers = tuple(part for container in listed for part in (container, _BOUNDARY))
+        self._dicts = [container for container in listed if isinstance(container, dict)]
         distinct = {(id(mapping), name): mapping for mapping, name in entries}
         self._mappings, self._names = list(distinct.values()), [name for _, name in distinct]
         self._tensors, self._whereabouts = tensors, Whereabouts([*tensors, *memory])
@@ -43,6 +46,7 @@ class Vigil:
     def _contents(self) -> tuple[Any, ...]:
         """No container is made per tensor, since thousands would wake the garbage collector."""
         contents = gc.get_referents(*self._containers)
+        contents += itertools.chain.from_iterable(map(dict.keys, self._dicts))
         contents += map(dict.get, self._mappings, self._names, _MISSING)
         contents += map(_REQUIRES_GRAD, self._tensors)
         return tuple(contents)

@@ -246,11 +246,11 @@ class FunctionWatcher(TorchFunctionMode):
             return False  # so the mask is applied as it is, which gives the same
         if (name in _ESCAPES or shown in _ESCAPES) and not is_harmless:
             what = "a branch on a tensor" if name == "__bool__" else f"Tensor.{shown}"
-            if name == "__bool__" and _caller().co_filename.endswith(
-                "distributions/distribution.py"
-            ):
-                what = "a distribution without validate_args=False"
             recorder.refuse(f"{what}{location()} cannot be traced")
+        if name == "_is_all_true" and not recorder.is_constant(args[0]):
+            recorder.refuse(
+                f"a distribution without validate_args=False{location()} cannot be traced"
+            )
         if name in _CONSTRUCTORS and _holds_tensors([*args, *kwargs.values()]):
             recorder.refuse(f"{name} of a list of tensors{location()} cannot be traced")
         if _reads_lengths(name, args):

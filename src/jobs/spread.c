@@ -29,7 +29,7 @@ static bool is_better(const covey_card *a, const covey_card *b, const covey_load
 covey_status covey_spread(int *chosen, const covey_load *members, int count, covey_card *cards,
                           int card_count)
 {
-    ranked *order = calloc((size_t)count, sizeof *order);
+    ranked *order = calloc((size_t)count + 1, sizeof *order);
     if (!order)
         return FAIL(COVEY_NO_MEMORY, "out of memory for %d members", count);
     for (int i = 0; i < count; i++)

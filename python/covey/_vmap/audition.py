@@ -1,17 +1,15 @@
 """Whether a group may use the vmap engine: it must agree with PyTorch, and for "auto" be faster."""
 
-import contextlib
 import dataclasses
 import functools
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from covey import _optimizers as optimizers
 from covey._attempt import TOLERANCE, Attempt, Subject, verdict_of
@@ -19,15 +17,16 @@ from covey._cards import Card
 from covey._data import copy_batch
 from covey._interrupt import Interrupts
 from covey._loop import train_step
-from covey._member import Purpose, without_autocast
+from covey._member import Member, Purpose, without_autocast
+from covey._messages import is_out_of_memory
 from covey._recent import Recent
 from covey._traffic import Traffic
-from covey._vmap import noise
+from covey._vmap.drawing import drawing
 from covey._vmap.engine import Share, Vmap
 from covey._vmap.program import WARM_UPS
-from covey._vmap.replay import Replay
-from covey._vmap.tape import Tape, portable_ops
-from covey._watch import with_defaults
+from covey._vmap.replay import Replay, ignoring_slow_rules
+from covey._vmap.stack import Stack
+from covey._vmap.tape import Tape
 
 _TIMED_STEPS = 3
 _KEY = (0x2545F491, 0x4F6CDD1D)
@@ -35,76 +34,50 @@ _KEY = (0x2545F491, 0x4F6CDD1D)
 _COARSE_TOLERANCE = 20 * TOLERANCE
 
 
-class _Draws(TorchDispatchMode):
-    """Gives PyTorch's random ops the values that a replay draws with this key."""
-
-    def __init__(self, key: Tensor) -> None:
-        TorchDispatchMode.__init__(self)
-        self._key, self._count = key, 0
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if name not in noise.DRAWS:
-            return result
-        first = pytree.tree_leaves(result)[0]
-        bits = noise.table(self._count, first.shape).to(self._key.device)
-        self._count += 1
-        drawn = noise.draw(name, bits, self._key, with_defaults(func, args), first.dtype)
-        return drawn if isinstance(drawn, tuple) else result.copy_(drawn)
-
-
 class _VmapAttempt(Attempt):
-    def __init__(self, subject: Subject, tape: Tape, number: int) -> None:
+    def __init__(self, subject: Subject, tape: Tape, rows: int, number: int) -> None:
         super().__init__(subject, tape.state, tape.trained, number)
-        self._tape, self._card = tape, subject.member.cards()[0]
+        self._tape, self._rows, self._card = tape, rows, subject.member.cards()[0]
         self._key = torch.tensor(_KEY, dtype=torch.int32, device=self._card.device)
         is_half = any(form.dtype in (torch.float16, torch.bfloat16) for form in tape.forms)
-        convolves = any(op.name == "convolution" for op in tape.ops)
-        is_tf32 = convolves or torch.get_float32_matmul_precision() != "highest"
-        if is_half or (is_tf32 and self._card.device.type != "cpu"):
+        if is_half or self._card.may_round(any(op.name == "convolution" for op in tape.ops)):
             self.tolerance = _COARSE_TOLERANCE
 
-    @contextlib.contextmanager
-    def _same_draws(self) -> Iterator[None]:
-        with portable_ops(), _Draws(self._key):
-            yield
+    def _same_draws(self) -> AbstractContextManager[None]:
+        return drawing(self._key, {})
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The member's row comes second, behind one whose weights differ."""
-        state = {}
+        """The member's row comes last, behind one whose weights differ."""
+        state, device = {}, self._card.device
         for number in self._tape.state:
-            own, is_trained = (
-                tensors[number].detach().to(self._card.device),
-                number in self._trained,
-            )
-            state[number] = torch.stack([own / 2 if is_trained else own, own])
+            own, is_trained = tensors[number].detach().to(device), number in self._trained
+            state[number] = torch.stack([own / 2 if is_trained else own, own][-self._rows :])
             state[number].requires_grad_(is_trained)
-        batch = pytree.tree_leaves(copy_batch(self._block.batch(0), self._card.device))
-        keys = torch.stack([self._key + 2, self._key])
-        replay = Replay([self._tape] * 2, self._card)
+        batch = pytree.tree_leaves(copy_batch(self._block.batch(0), device))
+        keys = torch.stack([self._key + 2, self._key][-self._rows :])
+        replay = Replay([self._tape] * self._rows, self._card)
         with without_autocast():
             outputs = replay(list(state.values()), [False] * len(state), batch, True, keys)
             for number in self._subject.trace.written:
-                tensors[number].copy_(state[number][1])
+                tensors[number].copy_(state[number][-1])
             if not self._trains:
-                return [output[1] for output in outputs]
+                return [output[-1] for output in outputs]
             gradients = torch.autograd.grad(outputs[0].sum(), [state[n] for n in self._trained])
-        return [outputs[0][1].detach().reshape(()), *(gradient[1] for gradient in gradients)]
+        return [outputs[0][-1].detach().reshape(()), *(gradient[-1] for gradient in gradients)]
 
 
 def _failure(error: Exception) -> str:
     return f"it fails under vmap ({str(error).partition(chr(10))[0]})"
 
 
-def _self_check(share: Share) -> tuple[str | None, bool]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        try:
-            return verdict_of(functools.partial(_VmapAttempt, share.subject, share.tape))
-        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+def _self_check(share: Share, rows: int = 2) -> tuple[str | None, bool]:
+    try:
+        with ignoring_slow_rules():
+            return verdict_of(functools.partial(_VmapAttempt, share.subject, share.tape, rows))
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        if rows == 1 or not is_out_of_memory(error):
             return _failure(error), False
+    return _self_check(share, 1)
 
 
 def _seconds(card: Card, step: Callable[[], Any]) -> float:
@@ -125,32 +98,39 @@ def _loop_seconds(subject: Subject) -> float:
     if subject.purpose is Purpose.TRAIN:
         optimizer = optimizers.fresh_copy(member, {id(p): p for p in member.optimized()})
         twin = dataclasses.replace(member, optimizer=optimizer, scheduler=None)
-        step = functools.partial(train_step, twin)
+        step = functools.partial(train_step, twin, needs_closure=False, compute=Member.compute)
     assert subject.trace.tape is not None
     changing = (*subject.trace.tape.trained, *subject.trace.written)
     with subject.holding({n: subject.tensors[n].detach().clone() for n in changing}):
         return _seconds(card, lambda: step(copy_batch(batch, None)))
 
 
-def _vmap_seconds(shares: Sequence[Share], limits: dict[Any, int]) -> float:
-    """Of the steps alone: a real run spreads the rest of its work over many."""
+def _vmap_seconds(shares: Sequence[Share], limits: dict[Any, int], is_single: bool) -> float:
+    """A single step also pays for copying its members in and out."""
     blocks = {block: block.part(0, 1) for block in {share.subject.block for share in shares}}
     trial = [
         Share(dataclasses.replace(s.subject, block=blocks[s.subject.block]), s.settings)
         for s in shares
     ]
     times: list[float] = []
-    vmap = Vmap(shares[0].subject.purpose, limits, lambda *step: times.append(_seconds(*step)))
+
+    def time_step(stack: Stack, step: Callable[[], Any]) -> None:
+        times.append(_seconds(stack.card, step))
+        if is_single:
+            counts = [slab.counts for slab in stack.slabs]
+            times.append(2 * _seconds(stack.card, lambda: stack.load(counts)))
+
+    vmap = Vmap(shares[0].subject.purpose, limits, time_step)
     with Interrupts() as interrupts:
         vmap.run(trial, Traffic(), lambda *_: None, interrupts)
     return sum(times)
 
 
-def _race(shares: Sequence[Share], limits: dict[Any, int]) -> tuple[bool, str]:
+def _race(shares: Sequence[Share], limits: dict[Any, int], is_single: bool) -> tuple[bool, str]:
     if len(shares) == 1 and not shares[0].member.cards()[0].is_asynchronous:
         return False, "there is no member like it for vmap to stack it with"
     try:
-        stacked = _vmap_seconds(shares, limits)
+        stacked = _vmap_seconds(shares, limits, is_single)
     except (MemoryError, ValueError) as error:
         return False, _failure(error.__cause__ if isinstance(error.__cause__, Exception) else error)
     looped = _loop_seconds(shares[0].subject) * len(shares)
@@ -165,6 +145,7 @@ class Auditions:
 
     def __init__(self, capacity: int) -> None:
         self.limits: dict[Any, int] = {}  # how many members of a kind fit on their card
+        self.for_single_steps = False
         self._checks = Recent[tuple[str | None, bool]](capacity)
         self._races = Recent[tuple[bool, str]](capacity)
 
@@ -178,4 +159,5 @@ class Auditions:
 
     def race(self, shares: Sequence[Share]) -> tuple[bool, str]:
         """Whether vmap is the faster, and what was measured."""
-        return self._races.get((shares[0].key, len(shares)), lambda: _race(shares, self.limits))
+        key = (shares[0].key, len(shares), self.for_single_steps)
+        return self._races.get(key, lambda: _race(shares, self.limits, self.for_single_steps))

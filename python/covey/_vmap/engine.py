@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +24,7 @@ from covey._rounds import Taker, Watcher
 from covey._traffic import Traffic
 from covey._vmap import noise, update
 from covey._vmap.program import Program
+from covey._vmap.replay import ignoring_slow_rules
 from covey._vmap.stack import Stack, arrange
 from covey._vmap.tape import Tape
 
@@ -101,8 +101,8 @@ def grouped(shares: Iterable[Share]) -> list[list[Share]]:
 
 # Given the shares, whether each is still running, and a chunk's results as [steps, members, ...].
 Receiver = Callable[[Sequence[Share], Sequence[bool], list[Tensor]], None]
-# Given a card and a step that it may run any number of times.
-Trial = Callable[[Card, Callable[[], Any]], None]
+# Given a stack and a step that it may run any number of times.
+Trial = Callable[[Stack, Callable[[], Any]], None]
 
 
 class Vmap:
@@ -173,8 +173,7 @@ class Vmap:
     ) -> None:
         """Groups take steps in turn, which on GPUs only queues them, so that all cards work."""
         runs = [self._steps(group, traffic, receive) for group in grouped(shares)]
-        with warnings.catch_warnings(), contextlib.ExitStack() as stack:
-            warnings.filterwarnings("ignore", "There is a performance drop")  # races measure that
+        with ignoring_slow_rules(), contextlib.ExitStack() as stack:
             for run in runs:
                 stack.enter_context(contextlib.closing(run))
             for _ in itertools.zip_longest(*runs):
@@ -188,10 +187,11 @@ class Vmap:
         return self._limits[share.key]
 
     def _steps(self, shares: list[Share], traffic: Traffic, receive: Receiver) -> Any:
-        """Yields after each step."""
-        key = shares[0].key
+        """Yields after each step. A stack that fails is halved, until it fits or one member is
+        left to blame; but a GPU that fails for another reason than memory is past use."""
+        key, most = shares[0].key, len(shares)
         while shares := [share for share in shares if share.done < share.steps]:
-            if len(shares) > (limit := self._limit(shares[0])):
+            if len(shares) > (limit := min(most, self._limit(shares[0]))):
                 parts = -(-len(shares) // limit)
                 for first in range(parts):
                     self._drop([share.member for share in shares])
@@ -200,10 +200,12 @@ class Vmap:
             with blaming([share.member for share in shares], shares[0].subject.block):
                 try:
                     yield from self._phase(shares, traffic, receive)
-                except (MemoryError, RuntimeError) as error:
-                    if len(shares) == 1 or not is_out_of_memory(error):
+                except (MemoryError, RuntimeError, IndexError) as error:
+                    is_full, most = is_out_of_memory(error), -(-len(shares) // 2)
+                    if len(shares) == 1 or (key[0].is_asynchronous and not is_full):
                         raise
-                    self._limits[key] = -(-len(shares) // 2)
+                    if is_full:
+                        self._limits[key] = most
 
     def _stack(self, shares: Sequence[Share]) -> tuple[Stack, Recent[Program]]:
         first, members = shares[0], [share.member for share in shares]
@@ -290,7 +292,7 @@ class Vmap:
         try:
             for step in zip(*(tensor.unbind() for tensor in (*inputs, *batch)), strict=True):
                 if self._trial is not None:
-                    self._trial(card, functools.partial(program, step))
+                    self._trial(stack, functools.partial(program, step))
                 for kept, result in zip(results, program(step), strict=True):
                     kept[taken].copy_(result)
                 taken += 1

@@ -1,7 +1,9 @@
 """Runs a tape under torch.vmap."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,19 @@ from covey._vmap.substitutes import substitute_for
 from covey._vmap.tape import Number, Op, Slot, Tape
 
 _is_stacked = torch._C._functorch.is_batchedtensor
+
+
+@contextlib.contextmanager
+def ignoring_slow_rules() -> Iterator[None]:
+    """vmap warns of the ops that it runs member by member. The race measures those."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
+
+
+def _by_tensor(function: Any, a: Tensor, b: Tensor, *alpha: float, **options: Any) -> Any:
+    """An arithmetic op whose number has become a tensor, in which form alpha goes by name."""
+    return function(a, b, **options, **dict(zip(["alpha"], alpha, strict=False)))
 
 
 def _filled(template: Any, values: list[Any], numbers: Sequence[Any]) -> Any:
@@ -50,7 +65,7 @@ class Replay:
         if better := substitute_for(op, self._tape):
             return better
         differs = any(isinstance(a, Number) and a.index in self._differing for a in op.args)
-        return op.func.overloadpacket if differs else op.func  # type: ignore[no-any-return]
+        return functools.partial(_by_tensor, op.func.overloadpacket) if differs else op.func
 
     def _last_uses(self) -> list[list[int]]:
         last = {
@@ -94,7 +109,9 @@ class Replay:
             results = [result] if isinstance(result, Tensor) else result
             for made, value in zip(op.results, results, strict=True):
                 if made is not None:
-                    values[made] = self._own(made, value, key)
+                    dtype = tape.forms[made].dtype  # vmap's norms widen what autocast narrowed
+                    is_right = value is None or value.dtype == dtype
+                    values[made] = self._own(made, value if is_right else value.to(dtype), key)
             for slot in expiring:
                 values[slot] = None
         return [values[slot] for slot in tape.outputs]

@@ -178,6 +178,10 @@ class Tape(Listener):
         self.trained.sort(key=self.state.__getitem__)
         self.written.update(self.state[number] for number in changed)
 
+    @property
+    def draws(self) -> bool:
+        return any(op.name in DRAWS for op in self.ops)
+
     @functools.cached_property
     def key(self) -> Key:
         """Equal for tapes that differ only in their numbers."""

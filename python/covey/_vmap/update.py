@@ -43,6 +43,7 @@ NEUTRAL = {
     "intake": 1,
     "of_momentum": 1,
     "of_gradient": 0,
+    "square_kept": None,
     "square_intake": None,
     "eps": None,
 }
@@ -67,7 +68,8 @@ def factors(slab: Slab, settings: NDArray[Any]) -> NDArray[np.float64]:
         "intake": moves * np.where(number == 1, 1, 1 - settings["dampening"]),
         "of_momentum": np.where(nesterov, momentum, moves),
         "of_gradient": nesterov | ~moves,
-        "square_intake": 1 - decay,
+        "square_kept": decay,
+        "square_intake": np.sqrt(1 - decay),  # applied before squaring, which could overflow
         "eps": settings["eps"],
     }
     if slab.rule.algorithm == Algorithm.ADAM:
@@ -95,18 +97,23 @@ def _with_momentum(slab: Slab, g: Tensor, by: dict[str, Tensor], uses: Container
     return g.mul_(by["of_gradient"]).addcmul_(buffer, by["of_momentum"])
 
 
+def _add_squares(slab: Slab, scaled: Tensor, by: dict[str, Tensor]) -> Tensor:
+    return slab.moments["squares"].mul_(by["square_kept"]).addcmul_(scaled, scaled)
+
+
 def _adam(slab: Slab, g: Tensor, by: dict[str, Tensor]) -> Tensor:
     mean = slab.moments["momentum"].lerp_(g, by["intake"])
-    squares = slab.moments["squares"].lerp_(g.mul_(g), by["square_intake"])
+    squares = _add_squares(slab, g.mul_(by["square_intake"]), by)
     if slab.rule.has_extra:
         squares = torch.maximum(slab.moments["extra"], squares, out=slab.moments["extra"])
     return torch.div(mean, torch.sqrt(squares, out=g).add_(by["eps"]), out=g)
 
 
 def _rmsprop(slab: Slab, g: Tensor, by: dict[str, Tensor]) -> Tensor:
-    variance = slab.moments["squares"].lerp_(torch.mul(g, g, out=slab.scratch), by["square_intake"])
+    scaled = torch.mul(g, by["square_intake"], out=slab.scratch)
+    variance = _add_squares(slab, scaled, by)
     if slab.rule.has_extra:
-        mean = slab.moments["extra"].lerp_(g, by["square_intake"])
+        mean = slab.moments["extra"].mul_(by["square_kept"]).addcmul_(scaled, by["square_intake"])
         variance = torch.addcmul(variance, mean, mean, value=-1, out=slab.scratch)
     return g.div_(torch.sqrt(variance, out=slab.scratch).add_(by["eps"]))
 
