@@ -48,14 +48,7 @@ def hooked(x):
 
 def written_through_a_view(x):
     x = x.clone()
-    x.transpose(1, 2)[:, 0].mul_(2)
-    return x
-
-
-def written_without_gradient(x):
-    x = x + 1
-    with torch.no_grad():
-        x.mul_(2)
+    x.permute(0, 2, 1)[:, 0].mul_(2)
     return x
 
 
@@ -106,7 +99,9 @@ NATIVE_TRAPS = {
     "statistics that are also read": lambda: Around(Peeking(4)),
     "aten.sort at .*test_guards.py:": around(lambda x: x.sort(1).values),
     "through another view": around(written_through_a_view),
-    "in place, under no_grad": around(written_without_gradient),
+    "in torch.uint8": around(
+        lambda x: x * (torch.full_like(x, 255, dtype=torch.uint8) * (x > 0) == -1)
+    ),
     "in torch.float64": around(lambda x: x.double().tanh().float()),
     "writing to a parameter or buffer": around(Averaging),
     "too large for float32": around(lambda x: x * ((x * 9).long() % 2)),
@@ -486,3 +481,29 @@ def test_a_step_scheduler_that_anneals_the_model():
     options = {"schedulers": [Sharpening(optimizer)], "schedule": "step", "engine": "native"}
     with pytest.raises(ValueError, match="Sharpening may change more than rates"):
         covey.Fleet([model], [optimizer], F.cross_entropy, **options).fit(labelled())
+
+
+def test_a_verdict_does_not_pass_to_a_member_with_other_constants():
+    """At this scale PyTorch's backward pass does not match its forward pass."""
+    scales = [2.2, 2.0]
+    fleet, _, _ = make_fleet(lambda: Around(nn.Upsample(scale_factor=scales.pop()), (3, 4)), 2)
+    with pytest.raises(ValueError, match="cannot run member 1: the self-check"):
+        fleet.step(*labelled(8))
+
+
+def test_a_model_that_needs_its_own_weights_passes_the_self_check():
+    def build():
+        model = nn.Linear(300, 1, bias=False)
+        nn.init.constant_(model.weight, 1 / 300)
+        return nn.Sequential(model, nn.Flatten(0))
+
+    x = torch.eye(300)[:8] * 299.9
+    fleet, _, _ = make_fleet(build, 1, lambda m: torch.optim.SGD(m.parameters(), 0), nn.BCELoss())
+    assert fleet.step(x, torch.ones(8)).isfinite().all()
+
+
+def test_labels_are_not_checked_through_a_cast_that_changes_them(engine):
+    data = torch.randn(160, 6), torch.randint(9, (160,))
+    assert_parity(
+        perceptron, data, forward=lambda m, b: (m(b[0]), b[1].bool().long()), engine=engine
+    )

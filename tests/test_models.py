@@ -382,3 +382,61 @@ def test_distributions_run_natively_without_their_checks():
     assert sampling(False).step(*labelled(8)).isfinite().all()
     with pytest.raises(ValueError, match="a distribution without validate_args=False at "):
         sampling(True).step(*labelled(8))
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True)
+        self.tokens, self.head = nn.Embedding(30_000, 8), nn.Linear(8, 3)
+        self.encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8))
+
+    def forward(self, ids, mask):
+        h = self.encoder(self.tokens(ids), src_key_padding_mask=mask == 0)
+        pooled = (h * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return self.head(pooled + h.mean(1) + h[torch.arange(len(h)), mask.sum(1) - 1])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("engine", ["native", "vmap"])
+def test_a_padded_encoder_infers_as_pytorch_does_without_gradients(engine):
+    """PyTorch zeroes the padding, but only in a batch where all of it trails."""
+    ids, labels = torch.randint(30_000, (24, 40)), torch.randint(3, (24,))
+    mask = (torch.arange(40) < torch.randint(5, 41, (24, 1))).long()
+    mask[20, 2] = 0
+    fleet = assert_parity(Classifier, (ids, mask, labels), engine=engine, rule=RULE[:1])
+    model = copy.deepcopy(fleet._members[1].model).eval()
+    with torch.no_grad():
+        expected = torch.cat(list(map(model, ids.split(8), mask.split(8))))
+    torch.testing.assert_close(fleet.predict(ids, mask, batch_size=8)[1], expected)
+    assert not torch.allclose(model(ids[:8], mask[:8]), expected[:8], atol=1e-2)
+
+
+def test_categories_in_a_table_of_floats():
+    class Tabular(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.head = nn.Embedding(20, 2), nn.Linear(10, 3)
+
+        def forward(self, x):
+            codes = x[:, :2].long() + torch.tensor([0, 10])
+            bins = F.one_hot((x[:, 2] * 2).long().clamp(0, 3), 4) * 1.0
+            return self.head(torch.cat([self.rows(codes).flatten(1), bins, x[:, 2:]], 1))
+
+    x, y = labelled(160, (4,))
+    x[:, :2] = torch.randint(10, (160, 2))
+    assert_parity(Tabular, (x, y))
+
+
+def test_whole_powers_have_exact_logarithms():
+    model, powers = Noisy(1, 1), torch.arange(31.0)
+    model.draw = lambda x: torch.stack([x.exp2().log2(), (10 ** (x / 4).floor()).log10()], 1)
+    found = covey.Fleet([model], engine="native").predict(powers)[0]
+    assert torch.equal(found, torch.stack([powers, (powers / 4).floor()], 1))
+
+
+@pytest.mark.parametrize("rows", [64, 34, 5])
+def test_predict_joins_an_rnns_state_along_its_rows(rows, engine):
+    model, x = nn.RNN(3, 4, 2, batch_first=True), torch.randn(rows, 5, 3)
+    found = covey.Fleet([model], engine=engine).predict(x)
+    torch.testing.assert_close([part[0] for part in found], list(model(x)))

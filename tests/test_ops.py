@@ -26,6 +26,14 @@ def partly_without_gradient(x):
     return x * scale + x.detach() ** 2 + x.data.tanh()
 
 
+def changed_without_gradient(x):
+    y = x + 1
+    with torch.no_grad():
+        y.mul_(2)
+    y.transpose(1, 2)[:, 0] += x[..., 1]
+    return y + F.cosine_similarity(x, x.flip(1), 2)[..., None] + torch.zeros(6).requires_grad_()
+
+
 def filled(x):
     made = torch.zeros(6) + torch.ones(4, 1) + torch.full((6,), 0.5) + torch.empty(6).fill_(2)
     like = torch.zeros_like(x) + torch.ones_like(x) + torch.full_like(x, -3) + x.clone().zero_()
@@ -105,6 +113,9 @@ FUNCTIONS = {
     "in place": in_place,
     "no_grad and detach": partly_without_gradient,
     "factories": filled,
+    "changed under no_grad": changed_without_gradient,
+    "empty parts": lambda x: torch.cat([torch.tensor([]), x[..., :6].sin(), x[..., 6:] * 2], 2),
+    "arcs": lambda x: (x.tanh() / 2).asin() + (x.sin() / 2).acos() + (x.cos() / 2).atanh(),
     "constants": lambda x: x * torch.tensor([1.0, 2, 3, 0, -1, 0.5]),
     "sum": lambda x: x.sum(1) / 2 + x.sum() / 99 + x.sum((0, 1)) / 30,
     "mean": lambda x: x.mean(-1, keepdim=True) * x - x.mean() + x.mean(0),

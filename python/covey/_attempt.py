@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import BaseTorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from covey._data import Block, copy_batch
 from covey._member import Member, Purpose, without_autocast
+from covey._messages import is_out_of_memory
 from covey._trace import Trace, leaving_no_mark
 
 # Two correct float32 programs now and then put a ReLU on different sides of zero, and then differ
@@ -115,8 +115,7 @@ class Attempt:
         subject, member, draws = self._subject, self._subject.member, self._same_draws()
         batch = copy_batch(self._block.batch(0), member.device())
         with subject.holding({number: tensors[number] for number in self._start}):
-            # Any function mode turns off the shortcuts that transformers take in inference.
-            with BaseTorchFunctionMode(), draws:
+            with draws:
                 result = member.compute(subject.purpose, batch)
             if not self._trains:
                 leaves = zip(pytree.tree_leaves(result), subject.trace.outputs, strict=False)
@@ -138,6 +137,18 @@ class Attempt:
         return 0 if error < 3 * _error(self._run_pytorch(nudged)[1:], expected) else error
 
     def mismatch(self) -> str | None:
+        try:
+            return self._mismatch()
+        except (ValueError, RuntimeError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
+        # The model may count on its own weights, for instance for a probability to stay under 1.
+        self._start = {
+            n: self._subject.tensors[n].detach().contiguous().clone() for n in self._start
+        }
+        return self._mismatch()
+
+    def _mismatch(self) -> str | None:
         reference, own = self._copies(), self._copies()
         expected, found = self._run_pytorch(reference), self._run(own)
         if [t.shape for t in found] != [t.shape for t in expected]:

@@ -1,6 +1,7 @@
 """Builds a graph in the C library, with operators for formulas."""
 
 import ctypes
+import functools
 import math
 import weakref
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,13 @@ class Graph:
     def state(self, slot: Slot, shape: Sequence[int], *, trained: bool = False) -> "Value":
         self.slots.append(slot)
         return self.call("parameter" if trained else "buffer", Shape.of(shape))
+
+    @functools.cached_property
+    def digest(self) -> int:
+        """Of its constant tensors, such as indices, once it is complete."""
+        return hash(
+            tuple(slot.numpy().tobytes() for slot in self.slots if isinstance(slot, Tensor))
+        )
 
     def value(self, x: Operand) -> "Value":
         """A number becomes state, so that members who differ only in it share a plan."""

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from covey._data import Block
 from covey._engine import Engine, Routing
 from covey._interrupt import Interrupts
+from covey._joining import whole_of, with_rows_first
 from covey._member import Member, Purpose
 from covey._native import Native
 from covey._rounds import Round, Taker, in_parts
@@ -94,22 +94,6 @@ class Inference:
         Native(router).infer(shares["native"], take)
 
 
-def whole_of(member: Member, parts: Sequence[Any]) -> Any:
-    """Joins batches along their rows."""
-
-    def join(*leaves: Any) -> Any:
-        if leaves[0] is None:
-            return None
-        if not isinstance(leaves[0], Tensor):
-            raise ValueError(f"it returns a {type(leaves[0]).__name__}, not a tensor")
-        return torch.cat([leaf.flatten(0, 1) if leaf.dim() > 1 else leaf for leaf in leaves])
-
-    try:
-        return pytree.tree_map(join, *parts)
-    except (RuntimeError, ValueError) as error:
-        raise ValueError(f"member {member.index}: its batches cannot be joined: {error}") from error
-
-
 class _Score:
     """One member's loss and accuracy, which need no outputs kept."""
 
@@ -161,7 +145,7 @@ class _Score:
             results["loss"] = self._loss / self._weight if self._weight else math.nan
         if self._has_labels:
             results["accuracy"] = self._correct / self._labelled if self._labelled else math.nan
-        whole = whole_of(self._member, self.kept) if metrics else ()
+        whole = whole_of(self._member, with_rows_first(self.kept)) if metrics else ()
         self.kept = []
         for name, metric in metrics.items():
             try:
@@ -180,7 +164,7 @@ def evaluate(inference: Inference, metrics: Metrics) -> dict[str, Tensor]:
     def take(route: Route, member: Member, block: Block, result: Any) -> None:
         scores[member].add(block.batch_size, route, *result)
         if metrics:
-            scores[member].kept.append(result[1:])
+            scores[member].kept.append((block.batch_size, result[1:]))
 
     inference.run(take)
     results = [score.results(metrics) for score in scores.values()]

@@ -1,11 +1,11 @@
 """How large a trace's integers may be for the native engine's float32 to hold them exactly."""
 
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from covey._graph import Unsupported
@@ -13,44 +13,49 @@ from covey._graph import Unsupported
 EXACT_INTEGERS = 2**24
 WIDE = (torch.int32, torch.int64)
 
-# A bound on a value's magnitude, for each of these bounds on the integers that are given.
-Magnitude = NDArray[Any] | float
-GIVEN = 2.0 ** np.arange(23)
-
+_GIVEN = 2.0 ** np.arange(23)
 _SAFE = EXACT_INTEGERS / 2  # the margin keeps a quotient from rounding up to a whole number
-_SUMS = frozenset({"add", "sub", "rsub"})
-_TOTALS = frozenset({"sum", "cumsum"})
+
+
+class Source(NamedTuple):
+    is_column: bool  # of the batch, or else a tensor of the member
+    number: int
+
+
+class Magnitude(NamedTuple):
+    """A bound on a value, or one for each of the bounds in `_GIVEN` on its sources."""
+
+    bounds: Any
+    sources: frozenset[Source] = frozenset()
+
+    @classmethod
+    def of(cls, source: Source) -> "Magnitude":
+        return cls(_GIVEN, frozenset([source]))
+
+
+UNBOUNDED = Magnitude(math.inf)
 
 
 def largest(tensor: Tensor) -> float:
-    low, high = torch.aminmax(tensor)
-    return max(-float(low), float(high))
+    low, high = map(float, torch.aminmax(tensor))
+    return math.inf if math.isnan(low) else max(-low, high)
 
 
-def exceeds(values: Iterable[Any], limit: float) -> bool:
-    return any(isinstance(v, Tensor) and v.dtype in WIDE and largest(v) > limit for v in values)
+def magnitude_of(name: str, operands: Sequence[Magnitude], terms: int = 1) -> Magnitude:
+    """Of an op's result, each element of which sums so many terms."""
+    columns = np.stack([np.broadcast_to(m.bounds, _GIVEN.shape) for m in (*operands, Magnitude(1))])
+    if name in ("add", "sub", "rsub"):  # a third operand is alpha
+        bounds = columns[:2].sum(0) * np.maximum(columns[2:], 1).prod(0)
+    else:
+        bounds = np.maximum(columns, 1).prod(0) if name == "mul" else columns.max(0) * terms
+    return Magnitude(bounds, frozenset().union(*(m.sources for m in operands)))
 
 
-def magnitude_of(name: str, operands: Sequence[Magnitude], size: int, alpha: float) -> Magnitude:
-    """Of an op's result. `size` counts the elements of its first operand."""
-    columns = np.stack([np.broadcast_to(m, GIVEN.shape) for m in (*operands, 1.0)])
-    if name in _SUMS:  # a third operand is alpha
-        return np.asarray(columns.sum(0) * max(1, abs(alpha)) * columns[2:].prod(0))
-    if name == "mul":
-        return np.asarray(np.maximum(columns, 1).prod(0))
-    return np.asarray(columns.max(0) * (size if name in _TOTALS else 1))
-
-
-class Exactness:
-    """The largest given integer under which all that was demanded stays exact."""
-
-    def __init__(self) -> None:
-        self.limit: float | None = None
-
-    def demand(self, magnitudes: Iterable[Magnitude]) -> None:
-        for magnitude in magnitudes:
-            fitting = GIVEN[np.broadcast_to(magnitude, GIVEN.shape) < _SAFE]
-            if not len(fitting):
-                raise Unsupported("on integers that may be too large for float32")
-            if np.ptp(magnitude) > 0:
-                self.limit = min(self.limit or _SAFE, float(fitting[-1]))
+def demand(limits: dict[Source, float], magnitudes: Iterable[Magnitude]) -> None:
+    """Lowers the limits on the sources until values of these magnitudes are exact."""
+    for magnitude in magnitudes:
+        fitting = _GIVEN[np.broadcast_to(magnitude.bounds, _GIVEN.shape) < _SAFE]
+        if not len(fitting):
+            raise Unsupported("on integers that may be too large for float32")
+        for source in magnitude.sources:
+            limits[source] = min(limits.get(source, _SAFE), float(fitting[-1]))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from covey._inference import Inference, whole_of
+from covey._inference import Inference
+from covey._joining import whole_of, with_rows_first
 from covey._member import Member
 from covey._native import Native
 from covey._route import Route
@@ -77,8 +78,9 @@ def _stacked(leaves: list[list[Tensor]]) -> Tensor:
 def predict(inference: Inference) -> Any:
     if (outputs := _in_place(inference)) is not None:
         return outputs
-    parts: dict[Member, list[Any]] = {member: [] for member in inference.members}
-    inference.run(lambda _route, member, _block, result: parts[member].append(result))
+    taken: dict[Member, list[Any]] = {member: [] for member in inference.members}
+    inference.run(lambda _, member, block, result: taken[member].append((block.batch_size, result)))
+    parts = {member: with_rows_first(own) for member, own in taken.items()}
     first = inference.members[0]
     expected = _joined_shapes(first, parts[first])
     for member, own in parts.items():

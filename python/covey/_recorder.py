@@ -1,6 +1,5 @@
 """Turns the ops of one forward pass into a graph, or finds the reason not to."""
 
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch.utils import _pytree as pytree
 from covey import _integers as integers
 from covey._aten import RULES, UNINITIALISED, WRITERS, Call, Kind, Unusable, check_dtypes
 from covey._graph import Graph, Unsupported, Value
-from covey._integers import WIDE, Exactness, Magnitude
+from covey._integers import UNBOUNDED, WIDE, Magnitude, Source
 from covey._library import Shape
 from covey._listener import Listener, is_plain, storage_of, tensors_in
 
@@ -46,7 +45,7 @@ class _Known:
     tensor: "weakref.ref[Tensor]"
     value: Value | Unusable | None  # None for a constant, which the tensor itself holds
     writes: int  # to its storage, when it got this value
-    magnitude: Magnitude = math.inf
+    magnitude: Magnitude = UNBOUNDED
     origin: _Origin | None = None
 
 
@@ -59,7 +58,8 @@ class Recorder(Listener):
         super().__init__(tensors, trained, trains)
         self.graph = Graph()
         self.counters: dict[int, int] = {}  # what a step adds to an integer tensor, by its number
-        self.exactness = Exactness()
+        self.integer_limits: dict[Source, float] = {}
+        self._inputs = 0
         self._state_storages = {storage_of(t) for t in tensors if is_plain(t)}
         self._known: dict[int, _Known] = {}
         self._writes: dict[int, int] = {}
@@ -69,7 +69,8 @@ class Recorder(Listener):
     def add_input(self, tensor: Tensor) -> None:
         check_readable(tensor, "a tensor of the batch")
         value = self.graph.call("input", Shape.of(tensor.shape or (1,)))
-        self._bind(tensor, value.reshape(tensor.shape), integers.GIVEN)
+        self._bind(tensor, value.reshape(tensor.shape), Magnitude.of(Source(True, self._inputs)))
+        self._inputs += 1
 
     def _latest(self, tensor: Tensor) -> _Known | None:
         known = self._known.get(id(tensor))
@@ -95,11 +96,11 @@ class Recorder(Listener):
 
     def _magnitude(self, operand: Any) -> Magnitude:
         if not isinstance(operand, Tensor):
-            return float(abs(operand))
-        if operand.dtype not in WIDE:
-            return {torch.bool: 1, torch.uint8: 255}.get(operand.dtype, math.inf)
+            return Magnitude(float(abs(operand)))
+        if operand.dtype in (torch.bool, torch.uint8):
+            return Magnitude(1 if operand.dtype == torch.bool else 255)
         known = self._known[id(operand)]
-        return integers.largest(operand) if known.value is None else known.magnitude
+        return Magnitude(integers.largest(operand)) if known.value is None else known.magnitude
 
     def _add_state(self, tensor: Tensor) -> Value:
         number, trained = self._state_number(tensor), id(tensor) in self._trained
@@ -107,14 +108,18 @@ class Recorder(Listener):
         if trained and tensor.dtype != torch.float32:
             raise Unsupported(f"a parameter is {tensor.dtype}")
         value = self.graph.state(number, tensor.shape, trained=trained)
-        self._bind(tensor, value, integers.GIVEN)
+        self._bind(
+            tensor,
+            value,
+            Magnitude.of(Source(False, number)) if tensor.dtype in WIDE else UNBOUNDED,
+        )
         return value
 
     def _bind(
         self,
         tensor: Tensor,
         value: Value | Unusable | None,
-        magnitude: Magnitude = math.inf,
+        magnitude: Magnitude = UNBOUNDED,
         origin: _Origin | None = None,
     ) -> None:
         writes = self._writes.get(storage_of(tensor), 0)
@@ -137,7 +142,7 @@ class Recorder(Listener):
                 whole = self.graph.value(0).expand(origin.parent.shape)
             if not (known and isinstance(whole, Value) and isinstance(part, Value)):
                 break
-            magnitude = integers.magnitude_of("copy", [magnitude, known.magnitude], 1, 1)
+            magnitude = integers.magnitude_of("copy", [magnitude, known.magnitude])
             changes.append((origin.parent, origin.write(whole, part), magnitude))
         storage = storage_of(tensor)
         self._writes[storage] = self._writes.get(storage, 0) + 1
@@ -179,8 +184,16 @@ class Recorder(Listener):
             raise Unsupported
         check_readable(results[0], "its result")
         stops_gradient = self._trains and not torch.is_grad_enabled()
-        if in_place and stops_gradient and args[0].requires_grad:
+        # A change under no_grad leaves the tensor its old gradient.
+        hidden = in_place and stops_gradient and args[0].requires_grad
+        if hidden and _moves(name):
             raise Unsupported("in place, under no_grad")
+        if not any(map(Tensor.numel, results)):
+            for tensor in results:
+                self._bind(tensor, Unusable("an empty tensor"))
+            return
+        if name == "cat":
+            args = [[part for part in args[0] if part.numel()], *args[1:]]
         if _moves(name) and isinstance(args[0], Tensor):
             known = self._latest(args[0])
             if known and isinstance(known.value, Unusable):
@@ -195,6 +208,8 @@ class Recorder(Listener):
                 raise Unsupported(f"giving the shape {list(tensor.shape)}")
             if isinstance(value, Value) and stops_gradient:
                 value = value.detach()
+                if hidden:
+                    value += self.value_of(tensor) - self.value_of(tensor).detach()
             if in_place and not _moves(name):
                 self._overwrite(tensor, value, magnitude)
             else:
@@ -225,17 +240,22 @@ class Recorder(Listener):
         size = tensors[0].numel() if tensors else 0
         compares = kind is Kind.POSITION or (kind is Kind.COMPARISON and len(tensors) == 2)
         if compares and not any(t.is_floating_point() for t in tensors):
-            self.exactness.demand(map(self._magnitude, tensors))
-        positions: list[Magnitude] = [size] * len(results)
-        if dtype not in WIDE or kind is Kind.POSITION:
-            return positions
+            integers.demand(self.integer_limits, map(self._magnitude, tensors))
+        # Results after the first are positions, if they are integers.
+        others = [UNBOUNDED if r.is_floating_point() else Magnitude(size) for r in results]
+        if kind is Kind.POSITION or not (dtype in WIDE or kind in (Kind.MOVE, Kind.CAST)):
+            return others
         used = tensors[1:] if kind.is_lazy else tensors[:1] if kind is Kind.LOOKUP else tensors
-        numbers = [a for a in args if isinstance(a, int | float) and kind is not Kind.MOVE]
+        given = [*args, kwargs.get("alpha")] if kind is not Kind.MOVE else []
+        numbers = [number for number in given if isinstance(number, int | float)]
+        if name == "clamp" and len(numbers) == 2:
+            used = []
+        terms = {"sum": size // results[0].numel(), "cumsum": max([1, *results[0].shape])}
         operands = [self._magnitude(operand) for operand in (*used, *numbers)]
-        magnitude = integers.magnitude_of(name, operands, size, kwargs.get("alpha", 1))
+        magnitude = integers.magnitude_of(name, operands, terms.get(name, 1))
         if kind is Kind.WHOLE or (kind is Kind.CAST and dtype == torch.int32):
-            self.exactness.demand([magnitude])
-        return [magnitude] * len(results) if kind is Kind.MOVE else [magnitude, *positions[1:]]
+            integers.demand(self.integer_limits, [magnitude])
+        return [magnitude] * len(results) if kind is Kind.MOVE else [magnitude, *others[1:]]
 
     def _watch_statistics(self, name: str, args: Sequence[Any], arguments: list[Any]) -> None:
         moved = args[3:5] if name == "native_batch_norm" and args[5] else ()
@@ -255,7 +275,7 @@ class Recorder(Listener):
         if any(slot == number for slot in self.graph.slots if isinstance(slot, int)):
             raise Unsupported("on a counter that is also read")
         self.counters[number] = self.counters.get(number, 0) + args[1]
-        self._overwrite(tensor, Unusable("a step counter"), math.inf)
+        self._overwrite(tensor, Unusable("a step counter"), UNBOUNDED)
 
 
 def _moves(name: str) -> bool:

@@ -43,7 +43,7 @@ class Repeat:
         self._bindings: list[Binding] = [
             router.bindings[pair] for pair in zip(routes, self._names, strict=True)
         ]
-        if any(route.trace.integer_limit is not None for route in routes):
+        if any(route.trace.integer_limits for route in routes):
             raise LookupError
         traces = {
             route.trace: member for route, member in zip(routes[::-1], members[::-1], strict=True)

@@ -11,7 +11,7 @@ from covey._attempt import Subject
 from covey._bounds import check_bounds
 from covey._data import Block
 from covey._graph import Unsupported
-from covey._integers import exceeds
+from covey._integers import largest
 from covey._listener import Listener
 from covey._loop import Loop
 from covey._member import Member, Purpose
@@ -201,7 +201,7 @@ class Router:
                     key, lambda: Compiled(Plan(trace.graph, trace.loss, outputs))
                 )
         plan, verdicts = traced.compiled.plan, traced.compiled.verdicts
-        kinds = (type(member.model), type(member.loss), type(member.optimizer))
+        kinds = (type(member.model), type(member.loss), type(member.optimizer), trace.graph.digest)
         fault = verdicts.get(kinds)
         if kinds not in verdicts:
             tensors = self.survey.snapshots[member].tensors
@@ -260,10 +260,10 @@ class Router:
 
 
 def _has_large_integers(route: Route, block: Block, known: dict[Any, Any]) -> bool:
-    limit = route.trace.integer_limit
-    if limit is None:
-        return False
-    if (block, limit) not in known:
-        known[block, limit] = exceeds(block.columns, limit)
-    state = (route.tensors[slot] for slot in route.trace.graph.slots if isinstance(slot, int))
-    return known[block, limit] or exceeds(state, limit)
+    for source, limit in route.trace.integer_limits.items():
+        values = (block.columns if source.is_column else route.tensors)[source.number]
+        if id(values) not in known:
+            known[id(values)] = largest(values)
+        if known[id(values)] > limit:
+            return True
+    return False

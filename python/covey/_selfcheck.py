@@ -1,5 +1,6 @@
 """Checks a new native plan against PyTorch."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -80,10 +81,10 @@ class _NativeAttempt(Attempt):
         binding.settle(1)
         return [torch.tensor(tasks[0].loss_sum), *gradients] if optimizer else outputs
 
-    def _same_draws(self) -> _Draws:
+    def _same_draws(self) -> contextlib.AbstractContextManager[Any]:
         graph = self._subject.trace.graph
         if not graph.draws:
-            return _Draws([])
+            return contextlib.nullcontext()
         return _Draws(self._step(Plan(graph, None, graph.draws), self._copies()))
 
     def _update_error(self, tensors: Sequence[Tensor], gradients: list[Tensor]) -> float:

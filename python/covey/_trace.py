@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from covey._data import Block, copy_batch
 from covey._graph import Graph, Unsupported
+from covey._integers import Source
 from covey._interrupt import Interrupts
 from covey._listener import Listener
 from covey._member import Member, Purpose
@@ -57,7 +58,7 @@ class Trace:
     # For the native engine.
     graph: Graph = field(default_factory=Graph)
     counters: dict[int, int] = field(default_factory=dict)
-    integer_limit: float | None = None  # on those that it is given, if it computes with any
+    integer_limits: dict[Source, float] = field(default_factory=dict)
 
     tape: Tape | None = None  # for the vmap engine
 
@@ -226,7 +227,7 @@ def _watched(
             trace.structure = structure
         if isinstance(recorder, Recorder):
             trace.graph, trace.counters = recorder.graph, recorder.counters
-            trace.integer_limit = recorder.exactness.limit
+            trace.integer_limits = recorder.integer_limits
         elif isinstance(recorder, Tape):
             outputs = [trace.loss] if trains else [o.value for o in trace.outputs if o.value]
             reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}

@@ -5,7 +5,6 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from covey._aten.losses import REDUCTIONS
+from covey._encoders import ALIGNMENT_PROBE, imitate_shortcut
 from covey._library import lib
 from covey._listener import Listener, location, storage_of, tensors_in
 
@@ -26,14 +26,14 @@ _ESCAPES = frozenset(
     data_ptr storage untyped_storage register_hook register_post_accumulate_grad_hook retain_grad
     backward grad _grad grad_fn requires_grad_ detach_ _version""".split()  # noqa: SIM905
 )
-_READINGS = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
+_HARMLESS_ON_CONSTANTS = frozenset(
+    {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "requires_grad_"}
+)
 # Each reads lengths from a tensor without any op.
 _MEASURING = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "ctc_loss"})
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 # Each reads the tensors in a list without any op.
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
-# TransformerEncoder asks this about a shortcut that it does not take while it is watched.
-_SHORTCUT_PROBE = "_nested_tensor_from_mask_left_aligned"
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 # An op whose operands' sizes multiply to less than this cannot have a very large result.
@@ -107,7 +107,9 @@ class OpWatcher(TorchDispatchMode):
                 self._require(args[1], None, None)
             elif name == "embedding":
                 self._require(args[1], len(args[0]), None, is_index=True)
-            if name == _SHORTCUT_PROBE or (name == "as_strided_" and _changes_nothing(*args)):
+            if name == ALIGNMENT_PROBE:  # `imitate_shortcut` asks again, in every step
+                return True
+            if name == "as_strided_" and _changes_nothing(*args):
                 return func(*args, **kwargs)
             result = func(*args, **kwargs)
             if name in ("_to_copy", "clone"):
@@ -131,7 +133,8 @@ class OpWatcher(TorchDispatchMode):
         )
 
     def _follow_copy(self, source: Tensor, copy: Tensor) -> None:
-        origin = self._origin(source) if copy.is_contiguous() else None
+        keeps_values = copy.dtype == source.dtype or copy.dtype.itemsize >= 4
+        origin = self._origin(source) if copy.is_contiguous() and keeps_values else None
         if origin is not None:
             # The copy is kept alive, so that its address stays its own.
             self._columns[storage_of(copy)] = (*origin[:2], (copy, origin[2].flatten().clone()))
@@ -212,10 +215,6 @@ def _reads_lengths(name: str, args: Sequence[Any]) -> bool:
     return name in _MEASURING or (name == "tensor_split" and len(tensors_in(args)) > 1)
 
 
-def _caller() -> CodeType:
-    return sys._getframe(2).f_code
-
-
 class LossCall(NamedTuple):
     """A call of one of torch.nn.functional's losses, which pass on all their options by name."""
 
@@ -240,9 +239,15 @@ class FunctionWatcher(TorchFunctionMode):
         name = shown = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             shown = getattr(func.__self__, "__name__", name)
-        recorder = self._ops.recorder
-        is_harmless = name in _READINGS and recorder.is_constant(args[0])
-        if name == "__bool__" and not is_harmless and _caller().co_name == "_detect_is_causal_mask":
+        recorder, caller = self._ops.recorder, sys._getframe(1)
+        if caller.f_code.co_name == "_get_seq_len" and caller.f_back:
+            imitate_shortcut(caller.f_back)
+        is_harmless = name in _HARMLESS_ON_CONSTANTS and recorder.is_constant(args[0])
+        if (
+            name == "__bool__"
+            and not is_harmless
+            and caller.f_code.co_name == "_detect_is_causal_mask"
+        ):
             return False  # so the mask is applied as it is, which gives the same
         if (name in _ESCAPES or shown in _ESCAPES) and not is_harmless:
             what = "a branch on a tensor" if name == "__bool__" else f"Tensor.{shown}"

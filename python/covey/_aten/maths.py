@@ -45,6 +45,18 @@ def _flat(x: Value) -> Value:
     return x.graph.where(x.graph.value(0), x, 0)
 
 
+def _logarithm(base: int, x: Value) -> Value:
+    """Exact at whole powers, where the result is often cut to an index."""
+    y = x.map(Function.LOG) / math.log(base)
+    whole = y.map(Function.ROUND).detach()
+    is_power = x.graph.binary(Function.POW, base, whole).equals(x) * (y - y).equals(0)
+    return x.graph.where(is_power, y - y.detach() + whole, y)
+
+
+def _asin(x: Value) -> Value:
+    return (x / (((1 - x) * (x + 1)).map(Function.SQRT) + 1)).map(Function.ATAN) * 2
+
+
 def _sinh(x: Value) -> Value:
     return (x.map(Function.EXPM1) - (-x).map(Function.EXPM1)) / 2
 
@@ -56,9 +68,12 @@ _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "sign": lambda x: (x > 0) - (x < 0) + _flat(x),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.map(Function.SQRT),
-    "exp2": lambda x: (x * math.log(2)).map(Function.EXP),
-    "log2": lambda x: x.map(Function.LOG) / math.log(2),
-    "log10": lambda x: x.map(Function.LOG) / math.log(10),
+    "exp2": lambda x: x.graph.binary(Function.POW, 2, x),
+    "log2": functools.partial(_logarithm, 2),
+    "log10": functools.partial(_logarithm, 10),
+    "asin": _asin,
+    "acos": lambda x: math.pi / 2 - _asin(x),
+    "atanh": lambda x: (x.map(Function.LOG1P) - (-x).map(Function.LOG1P)) / 2,
     "tan": lambda x: x.map(Function.SIN) / x.map(Function.COS),
     "sinh": _sinh,
     "cosh": lambda x: (x.map(Function.EXP) + (-x).map(Function.EXP)) / 2,

@@ -11,7 +11,7 @@ from covey._graph import Graph, Unsupported, Value
 from covey._integers import EXACT_INTEGERS, WIDE
 
 _SMALL = {torch.bool, torch.uint8}
-_CASTS = {(torch.bool, torch.uint8), (torch.float32, torch.int64), (torch.float32, torch.bool)}
+_CASTS = {(torch.bool, torch.uint8), *((torch.float32, to) for to in (*WIDE, torch.bool))}
 _CASTS |= {(whole, to) for whole in (*_SMALL, *WIDE) for to in (*WIDE, torch.bool)}
 
 
@@ -118,8 +118,10 @@ def check_dtypes(kind: Kind, arguments: Sequence[Any], result: torch.dtype) -> N
     elif kind is Kind.LOGIC:
         fits = result == torch.bool and torch.float64 not in dtypes
     elif kind is Kind.COMPARISON:
-        is_small = len(dtypes) == len(arguments) or abs(arguments[1]) < EXACT_INTEGERS
-        fits = torch.float64 not in dtypes and (is_small or dtypes[0] not in WIDE)
+        number = 0 if len(dtypes) == len(arguments) else arguments[1]
+        is_small = abs(number) < EXACT_INTEGERS or dtypes[0] not in WIDE
+        wraps = dtypes[0] == torch.uint8 and isinstance(number, int) and not 0 <= number <= 255
+        fits = torch.float64 not in dtypes and is_small and not wraps
     else:
         fits = result == torch.float32 or (kind is Kind.WHOLE and result in (*WIDE, torch.bool))
     if not fits:

@@ -32,10 +32,12 @@ def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return x.permute(dims)
 
 
-@translates("t transpose", Kind.MOVE)
-def _transpose(call: Call, x: Value, first: int = 0, second: int = -1) -> Value:
+def _swapped(x: Value, first: int = 0, second: int = -1) -> Value:
     swapped = {x.axis(first): x.axis(second), x.axis(second): x.axis(first)}
     return x.permute(swapped.get(axis, axis) for axis in range(len(x.shape)))
+
+
+translates("t transpose", Kind.MOVE)(lambda call, x, *dims: _swapped(x, *dims))
 
 
 @translates("slice", Kind.MOVE)
@@ -196,6 +198,7 @@ def _write_entry(whole: Value, part: Value, dim: int, index: int) -> Value:
 WRITERS: dict[str, Callable[..., Value]] = {
     "slice": _write_slice,
     "select": _write_entry,
+    **dict.fromkeys(("t", "transpose"), lambda _, part, *dims: _swapped(part, *dims)),
     **dict.fromkeys(
         ("view", "alias", "squeeze", "unsqueeze"), lambda whole, part, *_: part.reshape(whole.shape)
     ),

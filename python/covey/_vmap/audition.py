@@ -26,7 +26,7 @@ from covey._vmap.engine import Share, Vmap
 from covey._vmap.program import WARM_UPS
 from covey._vmap.replay import Replay, ignoring_slow_rules
 from covey._vmap.stack import Stack
-from covey._vmap.tape import Tape
+from covey._vmap.tape import Tape, portable_ops
 
 _TIMED_STEPS = 3
 _KEY = (0x2545F491, 0x4F6CDD1D)
@@ -44,7 +44,7 @@ class _VmapAttempt(Attempt):
             self.tolerance = _COARSE_TOLERANCE
 
     def _same_draws(self) -> AbstractContextManager[None]:
-        return drawing(self._key, {})
+        return drawing(self._key, {}) if self._tape.draws else portable_ops()
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The member's row comes last, behind one whose weights differ."""

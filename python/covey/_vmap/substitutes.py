@@ -1,5 +1,6 @@
 """Stand-ins for ops that vmap lacks, gets wrong or runs slowly."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,11 @@ def _mean_nll(
     return picked.where(counts, 0).sum() / -total.clamp(min=1) + 0 / total, total
 
 
+def _widened(norm: Callable[..., Any], x: Tensor, *options: Any) -> Any:
+    """Of float32 weights on autocast's narrower values, which vmap cannot mix."""
+    return norm(x.float(), *options)
+
+
 _ALWAYS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
     "one_hot": _one_hot,
@@ -65,6 +71,9 @@ def _is_product(slot: Slot, tape: Tape) -> bool:
 def substitute_for(op: Op, tape: Tape) -> Callable[..., Any] | None:
     if op.name in _ALWAYS:
         return _ALWAYS[op.name]
+    dtypes = {tape.forms[a.index].dtype for a in op.args if isinstance(a, Slot)}
+    if op.name.endswith("_norm") and len(dtypes) > 1 and not op.kwargs:
+        return functools.partial(_widened, op.func)
     form = tape.forms[op.results[0] or 0] if op.results else None
     if op.kwargs or form is None or form.storage in tape.written:  # its views must stay views
         return None
