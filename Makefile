@@ -16,11 +16,15 @@ test: test-c test-python
 test-c: system-packages
 	$(call c-tests,develop,)
 
+# Those that watch the clock, or start processes by the number of cores, run alone.
+ALONE := tests/jobs tests/test_process.py
 test-python: setup
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal \
+		$(ALONE:%=--ignore=%)
+	$(BIN)/pytest $(ALONE)
 
 sanitize: setup
-	$(call c-tests,asan,address$(COMMA)undefined)
+	$(call c-tests,asan,address$(COMMA)undefined,COVEY_TEST_SEEDS=16)
 	COVEY_TEST_COMMAND=$(CURDIR)/build/asan/covey $(BIN)/pytest -q tests/jobs/test_command_*.py
 	$(call c-tests,tsan,thread,COVEY_TEST_SEEDS=8)
 

@@ -15,7 +15,6 @@ from torch.nn.utils import parameters_to_vector
 
 import covey
 from peers import (
-    PREDICTED_ROWS,
     Covey,
     CoveySteps,
     CoveyVmap,
@@ -31,6 +30,7 @@ from workloads import WORKLOADS
 
 PEERS = {"loop": Loop, "processes": Processes, "vmap": Vmap}
 WITHOUT_VMAP = ("lstm",)
+PREDICTED_ROWS = {"tiny": 10_000, "lenet": 2_000}
 SCALED = ("tiny", "mlp", "lenet", "resnet")
 
 
@@ -96,12 +96,12 @@ def compare_steps(seconds: float, repeats: int) -> None:
     print(f"| tiny | {' | '.join(map(cell, rates.values()))} | {ratio:.2f} |", flush=True)
 
 
-def compare_predictions(names: list[str], seconds: float, repeats: int) -> None:
+def compare_predictions(names: list[str], seconds: float, repeats: int, rows: int | None) -> None:
     sizes = {"loop, batches of 32": 32, "of 512": 512, "of all rows": 10**9}
     table("Rows a second", *sizes, "predict", "times the best")
     for name in names:
-        data = WORKLOADS[name].data()
-        runners = {size: Predicting(name, data, size) for size in (*sizes.values(), None)}
+        x = WORKLOADS[name].data()[0][: rows or PREDICTED_ROWS[name]]
+        runners = {size: Predicting(name, x, size) for size in (*sizes.values(), None)}
         torch.testing.assert_close(runners[None].predict(), runners[512].predict())
         rates = race(runners, seconds / 2, repeats)
         ratio = medians(rates)[None] / max(medians(rates)[size] for size in sizes.values())
@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD")
     parser.add_argument("--seconds", type=float, default=5, help="of each measurement")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rows", type=int, help="to predict, instead of each workload's own")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"{', '.join(unknown)}: the workloads are {', '.join(WORKLOADS)}")
@@ -150,7 +151,9 @@ def main() -> None:
     timing = args.seconds, args.repeats
     if "tiny" in args.workloads:
         compare_steps(*timing)
-    compare_predictions([name for name in args.workloads if name in PREDICTED_ROWS], *timing)
+    compare_predictions(
+        [name for name in args.workloads if name in PREDICTED_ROWS], *timing, args.rows
+    )
     compare_thread_counts([name for name in args.workloads if name in SCALED], *timing)
 
     spawn = multiprocessing.get_context("spawn")

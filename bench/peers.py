@@ -16,7 +16,6 @@ import covey
 from workloads import WORKLOADS, Workload
 
 Data = tuple[Tensor, Tensor]
-PREDICTED_ROWS = {"tiny": 10_000, "lenet": 2_000}
 
 
 def make_models(workload: Workload, count: int) -> list[nn.Module]:
@@ -180,10 +179,10 @@ class CoveySteps(Covey):
 class Predicting:
     """Timed as rows a second, over all models. With a batch size it is a plain loop."""
 
-    def __init__(self, name: str, data: Data, batch_size: int | None = None) -> None:
+    def __init__(self, name: str, x: Tensor, batch_size: int | None = None) -> None:
         self._models = make_models(WORKLOADS[name], WORKLOADS[name].models)
         self._fleet = covey.Fleet(self._models, engine="native")
-        self._x, self._batch_size = data[0][: PREDICTED_ROWS[name]], batch_size
+        self._x, self._batch_size = x, batch_size
 
     def predict(self) -> Tensor:
         if self._batch_size is None:

@@ -125,7 +125,14 @@ def test_the_list_of_ops_is_current():
 
 
 def test_the_benchmark_runs():
-    output = run(sys.executable, ROOT / "bench/fleets.py", "tiny", "--seconds", 0.1, "--repeats", 1)
+    output = run(
+        sys.executable,
+        ROOT / "bench/fleets.py",
+        "tiny",
+        "--seconds=0.1",
+        "--repeats=1",
+        "--rows=64",
+    )
     assert len(re.findall(r"^\| tiny \|.*\d \|$", output, re.MULTILINE)) == 5
 
 

@@ -5,9 +5,10 @@
 
 bool has_axis(covey_graph *graph, const char *name, covey_value x, int axis)
 {
-    if (graph_accepts(graph, name, &x, 1) && (axis < 0 || axis >= shape_of(graph, x)->rank))
+    bool has = axis >= 0 && axis < shape_of(graph, x)->rank;
+    if (graph_accepts(graph, name, &x, 1) && !has)
         graph_fail(graph, "%s: %s has no axis %d", name, SHOW(shape_of(graph, x)), axis);
-    return graph->status == COVEY_OK;
+    return has && graph->status == COVEY_OK;
 }
 
 covey_value covey_detach(covey_graph *graph, covey_value x)
