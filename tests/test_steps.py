@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import covey
-from covey import _repeat, _survey, _whereabouts
+from covey import _repeat, _survey, _words
 from parity import assert_close, labelled, make_fleet, perceptron, sgd, state_of, step_alone
 
 
@@ -96,8 +96,11 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("has_versions", [True, False])
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_between_steps_is_followed(name, monkeypatch):
+def test_a_change_between_steps_is_followed(name, has_versions, monkeypatch):
+    if not has_versions:
+        monkeypatch.setattr(_words, "_version_offset", lambda: None)
     monkeypatch.setattr(Model, "factor", 1.0)
     monkeypatch.setattr(Model.forward, "__defaults__", (1.0,))
     repeats, run = [], _repeat.Repeat.run
@@ -179,9 +182,9 @@ def test_unchanged_members_are_not_examined_again(monkeypatch):
 @pytest.mark.parametrize("finds_words", [True, False])
 @pytest.mark.parametrize("shape", [(), (4, 4), (2, 2, 1, 1, 2, 2)])
 def test_whereabouts(shape, finds_words, monkeypatch):
-    assert _whereabouts._words() is not None
+    assert _words._tensor_offsets() is not None
     if not finds_words:
-        monkeypatch.setattr(_whereabouts, "_words", lambda: None)
+        monkeypatch.setattr(_words, "_tensor_offsets", lambda: None)
     moves = [
         lambda t, both: t.share_memory_(),
         lambda t, both: setattr(t, "data", t.clone()),
@@ -196,7 +199,7 @@ def test_whereabouts(shape, finds_words, monkeypatch):
     for move in moves:
         both = torch.zeros(2, *shape)
         tensor = both[0].detach()
-        whereabouts = _whereabouts.Whereabouts([torch.ones(3), tensor])
+        whereabouts = _words.Whereabouts([torch.ones(3), tensor])
         tensor.add_(1)
         assert whereabouts.hold()
         move(tensor, both)

@@ -56,12 +56,14 @@ class Binding:
         names: StateNames = (),
     ) -> None:
         self.states = (State * len(trace.graph.slots))()
-        self._held: list[Any] = []  # so that no memory is freed under the C threads
+        self._held: list[Any] = [
+            trace.graph.slots
+        ]  # so that no memory is freed under the C threads
         self._repacked: list[tuple[Tensor, Tensor]] = []
         self.written: list[Tensor] = []
         self._new_state: list[tuple[Any, Tensor, str, Tensor]] = []
         self.counters = [(tensors[number], step) for number, step in trace.counters.items()]
-        self.is_in_place = True
+        self._is_in_place = True
         groups = optimizers.group_numbers(optimizer)
         for state, slot, trained in zip(self.states, trace.graph.slots, plan.trained, strict=True):
             if isinstance(slot, ctypes.c_float):
@@ -78,7 +80,7 @@ class Binding:
 
     def _lend(self, tensor: Tensor, written: bool) -> int:
         if not (tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.is_cpu):
-            self.is_in_place = False
+            self._is_in_place = False
             original, tensor = tensor, tensor.detach().to("cpu", torch.float32).contiguous()
             if written:
                 self._repacked.append((original, tensor))
@@ -98,6 +100,11 @@ class Binding:
                 )
             )
             state.updates = ctypes.addressof(self._held[-1])
+
+    @property
+    def lasts(self) -> bool:
+        """A copy, or state that is not yet the optimizer's, goes stale if another route trains."""
+        return self._is_in_place and not self._new_state
 
     def count(self, steps: int) -> None:
         for counter, step in self.counters:

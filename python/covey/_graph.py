@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from covey._library import Function, Reduction, Shape, Status, array, check, last_error, lib
+from covey._recent import Key
 
 # What fills a state of the graph: the member's tensor of that number, a tensor that the forward
 # pass made from Python data, or a Python number.
@@ -51,11 +52,9 @@ class Graph:
         return self.call("parameter" if trained else "buffer", Shape.of(shape))
 
     @functools.cached_property
-    def digest(self) -> int:
-        """Of its constant tensors, such as indices, once it is complete."""
-        return hash(
-            tuple(slot.numpy().tobytes() for slot in self.slots if isinstance(slot, Tensor))
-        )
+    def constants(self) -> Key:
+        """Its constant tensors, such as indices, once it is complete."""
+        return Key(*(slot.numpy().tobytes() for slot in self.slots if isinstance(slot, Tensor)))
 
     def value(self, x: Operand) -> "Value":
         """A number becomes state, so that members who differ only in it share a plan."""

@@ -23,19 +23,22 @@ from covey._trace import Trace
 class Native:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._bindings: dict[tuple[Route, Any], Binding] = router.bindings
 
-    def _bind(self, member: Member, route: Route, settings: list[Optimizer]) -> Binding:
-        assert route.plan is not None
+    def bind(self, member: Member, route: Route, settings: list[Optimizer]) -> Binding:
+        plan, bindings = route.plan, self._router.bindings
+        assert plan is not None
         optimizer = member.optimizer if self._router.purpose is Purpose.TRAIN else None
         groups = len(optimizer.param_groups) if optimizer else 0
         names = tuple(optimizers.state_names(settings[g::groups]) for g in range(groups))
-        binding = self._bindings.get((route, names))
-        if binding is None:
+
+        def make() -> Binding:
             with blaming(member):
-                binding = Binding(route.trace, route.plan, route.tensors, optimizer, names)
-            if binding.is_in_place:  # a copy would go stale when another route trains the member
-                self._bindings[route, names] = binding
+                return Binding(route.trace, plan, route.tensors, optimizer, names)
+
+        key = (member, route.trace.needs, plan.trained, names)
+        if key in bindings.entries and not bindings.entries[key].lasts:
+            del bindings.entries[key]
+        binding: Binding = bindings.get(key, make)
         return binding
 
     def _run(
@@ -52,7 +55,7 @@ class Native:
             assert route.plan is not None
             if block not in feeds:
                 feeds[block] = ctypes.pointer(feed_of(block))
-            bindings.append(self._bind(member, route, table))
+            bindings.append(self.bind(member, route, table))
             task.plan, task.feed, task.steps = route.plan.handle, feeds[block], block.steps
             task.states, task.state_count = bindings[-1].states, len(bindings[-1].states)
             task.optimizers = array(Optimizer, table)

@@ -29,7 +29,7 @@ class Plan:
         check(status)
         # Not at exit, when a daemon thread may still be running it.
         weakref.finalize(self, lib.covey_plan_destroy, self.handle).atexit = False
-        self.trained = [lib.covey_plan_trains(self.handle, i) for i in range(len(graph.slots))]
+        self.trained = tuple(lib.covey_plan_trains(self.handle, i) for i in range(len(graph.slots)))
         self.output_shapes = [value.shape for value in outputs]
         info = lib.covey_plan_describe(self.handle)
         self.bytes: int = info.bytes

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from covey import _optimizers as optimizers
-from covey._binding import Binding, feed_of
+from covey._binding import feed_of
 from covey._bounds import check_bounds
 from covey._data import Block
 from covey._interrupt import Interrupts
 from covey._library import Optimizer, Task, array
 from covey._member import Member
 from covey._messages import blaming
+from covey._native import Native
 from covey._router import Router
 
 _PROGRESS = np.dtype(
@@ -40,11 +41,11 @@ class Repeat:
         self._settings = router.survey.settings()
         self._names = [_state_names(self._settings[member]) for member in members]
         routes = [router.route(member, block) for member in members]
-        self._bindings: list[Binding] = [
-            router.bindings[pair] for pair in zip(routes, self._names, strict=True)
+        native = Native(router)
+        self._bindings = [
+            native.bind(member, route, self._settings[member])
+            for member, route in zip(members, routes, strict=True)
         ]
-        if any(route.trace.integer_limits for route in routes):
-            raise LookupError
         traces = {
             route.trace: member for route, member in zip(routes[::-1], members[::-1], strict=True)
         }
@@ -67,10 +68,11 @@ class Repeat:
 
     @classmethod
     def of(cls, router: Router, members: Sequence[Member], block: Block) -> "Repeat | None":
-        try:
-            return cls(router, members, block)
-        except LookupError:
+        routes = (router.route(member, block) for member in members)
+        if not all(route.plan and not route.trace.integer_limits for route in routes):
             return None
+        repeat = cls(router, members, block)
+        return repeat if all(binding.lasts for binding in repeat._bindings) else None
 
     def _follow_settings(self) -> bool:
         """False if they now need other state."""

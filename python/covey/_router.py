@@ -17,6 +17,7 @@ from covey._loop import Loop
 from covey._member import Member, Purpose
 from covey._messages import blaming
 from covey._plan import Plan
+from covey._recent import Recent
 from covey._recorder import Recorder
 from covey._rounds import Round, Stretch
 from covey._route import ENGINES, Route, note_engines, report_fallbacks
@@ -32,6 +33,7 @@ from covey._watch import Bound
 if TYPE_CHECKING:
     from covey._engine import Engine
 
+_KEPT_BINDINGS = 8  # per member
 KEPT_SHAPES = 128  # of batches, whose traces and plans are kept
 
 
@@ -55,12 +57,12 @@ class Router:
         self.engine, self.purpose = engine, purpose
         self.survey = Survey(members, engine.members, purpose)
         self.vmap = Vmap(purpose, engine.auditions.limits)
+        self.bindings = Recent[Any](_KEPT_BINDINGS * len(members))  # the native engine's
         self.forget()
 
     def forget(self) -> None:
         self.vmap.forget()
-        self.bindings: dict[Any, Any] = {}  # the native engine's, which expire with the routes
-        self.repeat: Any = None  # likewise, its latest step
+        self.repeat: Any = None  # the native engine's latest step
         self._entangled: dict[Member, str] = {}
         self._routes: dict[tuple[Member, Any], Route] = {}
         self._written: dict[Member, set[int]] | None = None
@@ -121,7 +123,6 @@ class Router:
         """Raises on bad input, or else leaves every block with a route. Changes no member."""
         if len(self._routes) > KEPT_SHAPES * len(self.survey.snapshots):
             self._routes.clear()
-            self.bindings.clear()
         work = [pair for pairs in stretch for pair in pairs]
         new: dict[tuple[Member, Any], tuple[Block, Traced]] = {}
         vetted: dict[Any, Any] = {}
@@ -201,7 +202,12 @@ class Router:
                     key, lambda: Compiled(Plan(trace.graph, trace.loss, outputs))
                 )
         plan, verdicts = traced.compiled.plan, traced.compiled.verdicts
-        kinds = (type(member.model), type(member.loss), type(member.optimizer), trace.graph.digest)
+        kinds = (
+            type(member.model),
+            type(member.loss),
+            type(member.optimizer),
+            trace.graph.constants,
+        )
         fault = verdicts.get(kinds)
         if kinds not in verdicts:
             tensors = self.survey.snapshots[member].tensors

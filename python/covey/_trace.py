@@ -1,6 +1,7 @@
 """Rehearses a member on one batch: finds bad input, and records its ops if they can be trusted."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from covey._integers import Source
 from covey._interrupt import Interrupts
 from covey._listener import Listener
 from covey._member import Member, Purpose
+from covey._recent import Key
 from covey._recorder import Recorder
 from covey._snapshot import Snapshot
 from covey._vmap.tape import Tape, portable_ops
@@ -61,6 +63,15 @@ class Trace:
     integer_limits: dict[Source, float] = field(default_factory=dict)
 
     tape: Tape | None = None  # for the vmap engine
+
+    @functools.cached_property
+    def needs(self) -> Key:
+        """Equal for native traces that take the same state in the same order."""
+        slots = [
+            slot if isinstance(slot, int) else None if isinstance(slot, Tensor) else bytes(slot)
+            for slot in self.graph.slots
+        ]
+        return Key(self.graph.constants, *slots, tuple(self.written), tuple(self.counters.items()))
 
     def results(self, block: Block, computed: Iterable[Tensor]) -> Any:
         """What inference gives for a block, with a leading axis of steps."""

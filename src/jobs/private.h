@@ -34,6 +34,7 @@ COVEY_API double covey_range_draw(covey_scale scale, double low, double high, ui
 
 /* ---- For fleets ---- */
 
+COVEY_API void covey_words_read(const uint64_t *const *addresses, uint64_t *values, int64_t count);
 /* Whether each address holds its value. Reads none after the first that does not. */
 COVEY_API bool covey_words_hold(const uint64_t *const *addresses, const uint64_t *values,
                                 int64_t count);

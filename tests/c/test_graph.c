@@ -50,6 +50,12 @@ static void bad_shapes_are_named(void **state)
             "does not fit the input");
     REFUSES(covey_conv2d(graph, P(1, 3, 2, 8), P(4, 3, 3, 3), COVEY_NONE, (covey_conv){0}),
             "reaches past");
+    REFUSES(covey_conv_transpose2d(graph, P(1, 3, 4, 4), P(3, 2, 3, 3), COVEY_NONE, (covey_conv){0},
+                                   6, 7),
+            "cannot take [1, 3, 4, 4] to [1, 2, 6, 7]");
+    REFUSES(covey_gather(graph, P(5, 3), P(4, 2), 0), "the indices [4, 2] do not fit [5, 3]");
+    REFUSES(covey_gather(graph, P(5, 3), P(4), 0), "the indices [4]");
+    REFUSES(covey_standardize(graph, P(5, 3), 2, P(3)), "eps must have rank 0");
     REFUSES(covey_max_pool2d(graph, P(1, 3, 2, 2), (covey_pool){.size = {3, 3}}), "does not fit");
     REFUSES(covey_avg_pool2d(graph, P(1, 3, 2, 2), (covey_pool){0}), "must be positive");
     REFUSES(covey_batch_norm(graph, P(1, 3), (covey_norm){.training = true}), "more than one");

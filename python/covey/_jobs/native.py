@@ -38,6 +38,7 @@ lib = load(
         "segment_holds": (c_bool, c_int, c_int64, c_void_p, c_int64),
         "range_check": (c_int, c_int, c_double, c_double),
         "range_draw": (c_double, c_int, c_double, c_double, c_uint64, c_char_p, c_int64),
+        "words_read": (None, c_void_p, c_void_p, c_int64),
         "words_hold": (c_bool, c_void_p, c_void_p, c_int64),
         "spread": (c_int, POINTER(c_int), POINTER(Load), c_int, POINTER(Card), c_int),
         "server_next": (c_int, c_int, c_int, c_bool),

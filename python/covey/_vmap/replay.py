@@ -12,10 +12,8 @@ from torch.utils import _pytree as pytree
 
 from covey._cards import Card
 from covey._vmap import noise
-from covey._vmap.substitutes import substitute_for
+from covey._vmap.substitutes import is_stacked, substitute_for
 from covey._vmap.tape import Number, Op, Slot, Tape
-
-_is_stacked = torch._C._functorch.is_batchedtensor
 
 
 @contextlib.contextmanager
@@ -81,7 +79,7 @@ class Replay:
 
     def _own(self, slot: int, value: Tensor, key: Tensor) -> Tensor:
         """What all members share cannot take one member's writes."""
-        if slot not in self._tape.personal or _is_stacked(value):
+        if slot not in self._tape.personal or is_stacked(value):
             return value
         return key.new_empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
 

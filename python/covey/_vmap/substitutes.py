@@ -1,7 +1,7 @@
 """Stand-ins for ops that vmap lacks, gets wrong or runs slowly."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from covey._aten.losses import REDUCTIONS
 from covey._vmap.tape import Op, Slot, Tape
 
 _FEW_CLASSES = 16
+
+is_stacked = torch._C._functorch.is_batchedtensor
 
 
 def _checked(indices: Tensor, size: int) -> Tensor:
@@ -55,6 +57,36 @@ def _widened(norm: Callable[..., Any], x: Tensor, *options: Any) -> Any:
     return norm(x.float(), *options)
 
 
+class _BatchNorm(torch.autograd.Function):
+    """One kernel over all members' channels. vmap's own rule scales and shifts afterwards."""
+
+    @staticmethod
+    def forward(*args: Any) -> Any:
+        return torch.native_batch_norm(*args)
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        """Autograd sees only the ops of `vmap`."""
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int], x: Tensor, *args: Any) -> Any:
+        members, pairs = info.batch_size, zip(args[:4], axes[1:5], strict=True)
+        weight, bias, *statistics = (tensor.movedim(axis, 0) for tensor, axis in pairs)
+        y, *saved = torch.native_batch_norm(
+            x.movedim(axes[0], 1).flatten(1, 2),
+            *(weight.flatten(), bias.flatten(), *(moved.view(-1) for moved in statistics)),
+            *args[4:],
+        )
+        saved = [tensor.view(members, len(tensor) // members) for tensor in saved]
+        return (y.unflatten(1, (members, -1)), *saved), (1, 0, 0)
+
+
+def _batch_norm(*args: Any) -> Any:
+    if all(tensor is not None and is_stacked(tensor) for tensor in args[:5]):
+        return _BatchNorm.apply(*args)
+    return torch.native_batch_norm(*args)
+
+
 _ALWAYS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
     "one_hot": _one_hot,
@@ -74,6 +106,8 @@ def substitute_for(op: Op, tape: Tape) -> Callable[..., Any] | None:
     dtypes = {tape.forms[a.index].dtype for a in op.args if isinstance(a, Slot)}
     if op.name.endswith("_norm") and len(dtypes) > 1 and not op.kwargs:
         return functools.partial(_widened, op.func)
+    if op.name == "native_batch_norm" and not op.kwargs:
+        return _batch_norm
     form = tape.forms[op.results[0] or 0] if op.results else None
     if op.kwargs or form is None or form.storage in tape.written:  # its views must stay views
         return None
