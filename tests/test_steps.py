@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import covey
 from covey import _repeat, _survey, _words
@@ -204,3 +205,20 @@ def test_whereabouts(shape, finds_words, monkeypatch):
         assert whereabouts.hold()
         move(tensor, both)
         assert not whereabouts.hold()
+
+
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda model, _: model.register_forward_hook(lambda *_: None),
+        lambda model, _: model[0].weight.register_hook(lambda gradient: gradient),
+        lambda _, optimizer: optimizer.register_step_post_hook(lambda *_: None),
+        lambda *_: nn.modules.module.register_module_forward_hook(lambda *_: None),
+        lambda *_: register_optimizer_step_post_hook(lambda *_: None),
+    ],
+)
+def test_a_hook_that_is_removed_no_longer_counts(add_hook):
+    fleet, models, optimizers = make_fleet()
+    with add_hook(models[1], optimizers[1]), pytest.raises(ValueError, match="hook"):
+        fleet.step(*labelled(8))
+    assert fleet.step(*labelled(8)).isfinite().all()

@@ -41,9 +41,14 @@ def is_immutable(group: dict[str, Any]) -> bool:
     )
 
 
-def _has_global_hooks() -> bool:
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     everyone: Any = sys.modules["torch.optim.optimizer"]
-    return bool(everyone._global_optimizer_pre_hooks or everyone._global_optimizer_post_hooks)
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or everyone._global_optimizer_pre_hooks
+        or everyone._global_optimizer_post_hooks
+    )
 
 
 def refusal(member: Member) -> str | None:
@@ -53,11 +58,7 @@ def refusal(member: Member) -> str | None:
     name = type(optimizer).__name__
     if not is_known(optimizer):
         return f"the optimizer {name} is not torch.optim's SGD, Adam, AdamW or RMSprop"
-    if (
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _has_global_hooks()
-    ):
+    if has_step_hooks(optimizer):
         return "its optimizer has a step hook"
     own = vars(optimizer)
     if "zero_grad" in own or ("step" in own and not hasattr(own["step"], "_wrapped_by_lr_sched")):

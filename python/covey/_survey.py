@@ -28,7 +28,7 @@ def has_global_hooks() -> bool:
 
 def _torch_settings() -> tuple[Any, ...]:
     casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
-    return (torch.get_default_dtype(), *casts)
+    return (torch.get_default_dtype(), has_global_hooks(), *casts)
 
 
 class Survey:
@@ -63,7 +63,7 @@ class Survey:
         ]
         for member in trained:
             optimizer: Any = member.optimizer
-            if not optimizers.is_known(optimizer):
+            if not optimizers.is_known(optimizer) or optimizers.has_step_hooks(optimizer):
                 return None
             groups, states = optimizer.param_groups, optimizer.state.values()
             containers += (groups, optimizer.state, *states)
