@@ -22,8 +22,6 @@ _DTYPES = {
     torch.bool: Dtype.UINT8,
 }
 
-StateNames = Sequence[tuple[tuple[str, str], ...]]  # per parameter group
-
 
 def feed_of(block: Block) -> Feed:
     """It points into the block, which must outlive it."""
@@ -53,7 +51,7 @@ class Binding:
         plan: Plan,
         tensors: Sequence[Tensor],
         optimizer: torch.optim.Optimizer | None = None,
-        names: StateNames = (),
+        names: optimizers.StateNames = (),
     ) -> None:
         self.states = (State * len(trace.graph.slots))()
         self._held: list[Any] = [

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -97,11 +98,12 @@ class Block:
         leaves: Tensor = self.columns[column][self.selection(column, start, steps)]
         return leaves.reshape(steps, *shape)
 
-    def batch(self, step: int) -> Any:
+    def batch(self, step: int, read: Callable[[int, int, int], Tensor] | None = None) -> Any:
+        """`read` stands in for `leaves`."""
         leaves = [
             self.columns[column][self.start + step]
             if shape is None
-            else self.leaves(column, step, 1)[0]
+            else (read or self.leaves)(column, step, 1)[0]
             for column, shape in enumerate(self.shapes)
         ]
         return pytree.tree_unflatten(leaves, self.structure)

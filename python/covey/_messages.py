@@ -32,6 +32,10 @@ def _on_batch(block: Block) -> str:
     return f"on a batch of {shapes}{', which differ in length' if len(lengths) > 1 else ''}, "
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
 def is_out_of_memory(error: Exception) -> bool:
     kinds = (MemoryError, torch.OutOfMemoryError)
     return isinstance(error, kinds) or "can't allocate memory" in str(error)

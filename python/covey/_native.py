@@ -29,7 +29,7 @@ class Native:
         assert plan is not None
         optimizer = member.optimizer if self._router.purpose is Purpose.TRAIN else None
         groups = len(optimizer.param_groups) if optimizer else 0
-        names = tuple(optimizers.state_names(settings[g::groups]) for g in range(groups))
+        names = optimizers.state_names(settings, groups)
 
         def make() -> Binding:
             with blaming(member):

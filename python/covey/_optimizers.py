@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from covey._member import Member
 from covey._messages import blaming
 from covey._reach import Reach
 from covey._rounds import Round
+
+StateNames = tuple[tuple[tuple[str, str], ...], ...]  # per parameter group
 
 _ALGORITHMS: dict[type, Algorithm] = {
     torch.optim.SGD: Algorithm.SGD,
@@ -109,7 +111,7 @@ def settings_of(optimizer: torch.optim.Optimizer) -> list[Optimizer]:
     return settings
 
 
-def state_names(settings: Iterable[Optimizer]) -> tuple[tuple[str, str], ...]:
+def _group_state_names(settings: Iterable[Optimizer]) -> tuple[tuple[str, str], ...]:
     """The fields of covey_state that one group's steps use, with torch.optim's names for them."""
     names: dict[str, str] = {}
     for step in settings:
@@ -122,6 +124,11 @@ def state_names(settings: Iterable[Optimizer]) -> tuple[tuple[str, str], ...]:
         if step.amsgrad or step.centered:
             names["extra"] = "max_exp_avg_sq" if step.amsgrad else "grad_avg"
     return tuple(names.items())
+
+
+def state_names(settings: Sequence[Optimizer], groups: int) -> StateNames:
+    """Those of each group, from [steps][groups] settings, flattened."""
+    return tuple(_group_state_names(settings[group::groups]) for group in range(groups))
 
 
 def group_numbers(optimizer: torch.optim.Optimizer | None) -> dict[int, int]:

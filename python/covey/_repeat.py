@@ -28,10 +28,6 @@ _PROGRESS = np.dtype(
 )
 
 
-def _state_names(settings: Sequence[Optimizer]) -> tuple[Any, ...]:
-    return tuple(optimizers.state_names([group]) for group in settings)
-
-
 class Repeat:
     """Good while its router is. The members share the batch, and all run natively in place."""
 
@@ -39,7 +35,7 @@ class Repeat:
         self._survey, self._threads = router.survey, router.engine.threads
         self._members, self._signature = members, block.signature
         self._settings = router.survey.settings()
-        self._names = [_state_names(self._settings[member]) for member in members]
+        self._names = self._state_names(self._settings)
         routes = [router.route(member, block) for member in members]
         native = Native(router)
         self._bindings = [
@@ -74,11 +70,14 @@ class Repeat:
         repeat = cls(router, members, block)
         return repeat if all(binding.lasts for binding in repeat._bindings) else None
 
+    def _state_names(self, settings: dict[Member, list[Optimizer]]) -> list[optimizers.StateNames]:
+        return [optimizers.state_names(settings[m], len(settings[m])) for m in self._members]
+
     def _follow_settings(self) -> bool:
         """False if they now need other state."""
         settings = self._survey.settings()
         if settings is not self._settings:
-            if [_state_names(settings[member]) for member in self._members] != self._names:
+            if self._state_names(settings) != self._names:
                 return False
             for task, member in zip(self._tasks, self._members, strict=True):
                 task.optimizers = array(Optimizer, settings[member])

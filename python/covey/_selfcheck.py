@@ -57,7 +57,7 @@ class _NativeAttempt(Attempt):
 
     def _step(self, plan: Plan, tensors: Sequence[Tensor], optimizer: Any = None) -> list[Tensor]:
         settings = optimizers.settings_of(optimizer) if optimizer else []
-        names = [optimizers.state_names([group]) for group in settings]
+        names = optimizers.state_names(settings, len(settings))
         binding = Binding(self._subject.trace, plan, tensors, optimizer, names)
         outputs = [torch.empty(shape, dtype=torch.float32) for shape in plan.output_shapes]
         gradients = [torch.empty_like(tensors[n]) for n in self._trained if optimizer]

@@ -289,8 +289,8 @@ class Snapshot:
     def _add_collection(self, values: Any) -> None:
         if not isinstance(values, tuple | frozenset):
             self.containers.append(values)
-        if self._undos is not None and not isinstance(values, tuple | frozenset):
-            self._on_restore(undo.collection, values, list(values))
+            if self._undos is not None:
+                self._on_restore(undo.collection, values, list(values))
         if set(map(type, values)) <= _ATOMS:
             self._tokens.append((len(values), *values))
         else:

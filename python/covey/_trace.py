@@ -19,6 +19,7 @@ from covey._integers import Source
 from covey._interrupt import Interrupts
 from covey._listener import Listener
 from covey._member import Member, Purpose
+from covey._messages import first_line
 from covey._recent import Key
 from covey._recorder import Recorder
 from covey._snapshot import Snapshot
@@ -276,7 +277,7 @@ def rehearse(
     except (MemoryError, OutOfRange):
         raise
     except Exception as error:
-        failure = f"it fails when traced ({str(error).partition(chr(10))[0]})"
+        failure = f"it fails when traced ({first_line(error)})"
     else:
         trace.refusal = trace.refusal or next(iter(changes), None)
         trace.is_pure = not changes

@@ -62,13 +62,7 @@ class Traffic:
         return card.upload(picked).reshape(len(blocks), steps, *shape)
 
     def batch(self, card: Card, block: Block, step: int) -> Any:
-        leaves = [
-            block.columns[column][block.start + step]
-            if shape is None
-            else self.leaves(card, [block], column, step, 1)[0, 0]
-            for column, shape in enumerate(block.shapes)
-        ]
-        return pytree.tree_unflatten(leaves, block.structure)
+        return block.batch(step, lambda *which: self.leaves(card, [block], *which)[0])
 
     def deliver(self, card: Card, results: Any, take: Callable[[Any], None]) -> None:
         """Gives `take` the results on the CPU, in order, without making the card wait."""

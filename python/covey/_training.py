@@ -218,7 +218,7 @@ def step(engine: Engine, members: Sequence[Member], batch: tuple[Any, ...]) -> T
         if losses is None:
             sources = Sources.of_one_batch(members, batch)
             losses = _epoch(routing, sources, _Tally(members, None))
-            if is_shared:
+            if is_shared and router.survey.holds():  # or the next step has another router
                 router.repeat = Repeat.of(router, members, sources.only_block())
     _report_divergence(members, losses, "the loss")
     return torch.from_numpy(np.array(losses)).to(torch.get_default_dtype())

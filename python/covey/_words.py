@@ -17,11 +17,8 @@ from torch import Tensor
 
 from covey._jobs import native
 
-_SIZES, _STRIDES, _OFFSET = (
-    (7, 11, 13, 17, 19),
-    (23, 29, 31, 37, 41),
-    43,
-)  # like no count of references
+# The probe's, which no count of references is likely to equal.
+_SIZES, _STRIDES, _OFFSET = (7, 11, 13, 17, 19), (23, 29, 31, 37, 41), 43
 _INLINE_RANK = len(_SIZES)  # longer shapes lie elsewhere
 _TENSOR_BYTES, _STORAGE_BYTES = 168, 32  # well within PyTorch's TensorImpl and StorageImpl
 

@@ -18,7 +18,7 @@ from covey._data import copy_batch
 from covey._interrupt import Interrupts
 from covey._loop import train_step
 from covey._member import Member, Purpose, without_autocast
-from covey._messages import is_out_of_memory
+from covey._messages import first_line, is_out_of_memory
 from covey._recent import Recent
 from covey._traffic import Traffic
 from covey._vmap.drawing import drawing
@@ -67,7 +67,7 @@ class _VmapAttempt(Attempt):
 
 
 def _failure(error: Exception) -> str:
-    return f"it fails under vmap ({str(error).partition(chr(10))[0]})"
+    return f"it fails under vmap ({first_line(error)})"
 
 
 def _self_check(share: Share, rows: int = 2) -> tuple[str | None, bool]:

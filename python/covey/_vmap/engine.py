@@ -213,11 +213,8 @@ class Vmap:
         written = [
             i for i, slot in enumerate(first.tape.state.values()) if slot in first.tape.written
         ]
-        count = first.group_count
-        names = tuple(
-            optimizers.state_names(itertools.chain(*(s.settings[g::count] for s in shares)))
-            for g in range(count)
-        )
+        settings = [step for share in shares for step in share.settings]
+        names = optimizers.state_names(settings, first.group_count)
         tensors = tuple(map(id, itertools.chain(*rows)))
         key = (*members, tensors, *written, first.key[3:], names)
         if members[0] in self._loaded and self._loaded[members[0]][0] == key:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covey._member import without_autocast
+from covey._messages import first_line
 from covey._vmap import update
 from covey._vmap.replay import Replay
 from covey._vmap.stack import Stack
@@ -80,7 +81,7 @@ class Program:
             fixed = [tensor.clone() for tensor in inputs]
             replay, outputs = self._stack.card.capture(lambda: self._step(*fixed))
         except RuntimeError as error:
-            self.capture = f"without a CUDA graph ({str(error).partition(chr(10))[0]})"
+            self.capture = f"without a CUDA graph ({first_line(error)})"
         else:
             self._captured, self.capture = (replay, fixed, outputs), "as a CUDA graph"
 

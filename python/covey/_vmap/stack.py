@@ -14,7 +14,6 @@ from covey._library import Algorithm
 from covey._member import Member
 from covey._vmap.update import Rule, Slab
 
-Names = Sequence[tuple[tuple[str, str], ...]]  # of each parameter group's state
 Layout = tuple[tuple[int, tuple[int, ...]], ...]  # each slab's group, and its positions
 
 
@@ -61,7 +60,7 @@ class Stack:
         written: Sequence[int],
         layout: Layout,
         rules: Sequence[Rule],
-        names: Names,
+        names: optimizers.StateNames,
     ) -> None:
         """Each member has a row of tensors; `written` holds the positions of changing buffers."""
         self.card, self.members, self.written = card, members, written
@@ -69,8 +68,9 @@ class Stack:
         self.slabs = [self._new_slab(group, list(own), rules[group]) for group, own in layout]
         trained = {p: view for s in self.slabs for p, view in self._views(s, s.values).items()}
         self.gradients = {p: v for s in self.slabs for p, v in self._views(s, s.gradient).items()}
+        changing = {*trained, *written}
         self.shared = [
-            position not in {*trained, *written} and all(t is column[0] for t in column)
+            position not in changing and all(t is column[0] for t in column)
             for position, column in enumerate(self._columns)
         ]
         self.state = [

@@ -169,7 +169,9 @@ class Tape(Listener):
     def finish(self, outputs: Sequence[Slot], reached: set[int], changed: Sequence[int]) -> None:
         """`reached` holds the ids of the loss's leaves, and `changed` numbers the written state."""
         self.outputs = [slot.index for slot in outputs]
-        self.trained = [n for key, n in self._numbers.items() if key in reached & self._trained]
+        self.trained = [
+            self._numbers[key] for key in reached & self._trained & self._numbers.keys()
+        ]
         self._alive.clear()
         if any(n in self.trained or n not in self.state for n in changed):
             raise Unsupported("writing to a parameter, or to a buffer through another")
