@@ -96,7 +96,7 @@ BAD_FILES = {
     "is damaged": lambda path: path.write_bytes(path.read_bytes()[:-9]),
     "damaged, or is not a saved fleet": lambda path: torch.save({}, path),
     "but not a saved fleet": lambda path: rewrite(path, format="pt"),
-    "format version 2.*upgrade": lambda path: rewrite(path, version="2"),
+    "format version 3.*upgrade": lambda path: rewrite(path, version="3"),
     "holds 2 members": lambda path: make_fleet(members=2)[0].save(path),
     r"member 2: .*2.weight is \[4, 10\], not \[3, 10\]": save_with_a_wider_last_member,
     "member 0: .*optimizer is Adam, not SGD": lambda path: make_fleet(

@@ -215,7 +215,7 @@ def test_bad_members():
         ((X, Y), {"batch_size": 0}, ValueError, "positive integer"),
         ((X, Y), {"epochs": 1.5}, TypeError, "epochs must be an integer"),
         ((X, Y), {"metrics": {"m": max}}, ValueError, "on the validation data"),
-        ((X, Y), {"policy": object()}, ValueError, "not in this release"),
+        ((X, Y), {"policy": object()}, TypeError, "policy must be covey.PBT"),
         (list(zip(X, Y, strict=True)), {}, ValueError, "holds tensors or single rows"),
         ([X, Y], {}, ValueError, r"such as \(x, y\)"),
         (7, {}, TypeError, "data must be"),

@@ -5,15 +5,20 @@ from covey._fleet import Fleet
 from covey._jobs.executor import Executor
 from covey._jobs.job import job
 from covey._jobs.map import map
-from covey._jobs.results import Failure, JobsFailed
+from covey._jobs.results import Failure, JobsFailed, Stopped
 from covey._jobs.share import share
+from covey._population.policies import ASHA, PBT, EarlyStopping
 from covey._space import choice, grid, integer, loguniform, sample, uniform
 
 __all__ = [
+    "ASHA",
+    "PBT",
+    "EarlyStopping",
     "Executor",
     "Failure",
     "Fleet",
     "JobsFailed",
+    "Stopped",
     "choice",
     "each",
     "grid",

@@ -19,9 +19,11 @@ from torch import Tensor, nn
 from covey._interrupt import Interrupts
 from covey._member import Member
 from covey._messages import blaming
+from covey._population.fleets import Record, Standing
+from covey._population.states import put
 
 FORMAT = "covey.fleet"
-VERSION = 1
+VERSIONS = ("1", "2")
 
 _COUNTERS = ("seed", "stream", "epochs", "steps", "inference_steps")
 
@@ -68,36 +70,19 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     return collections.Counter(dict(entries)) if kind == "counter" else dict(entries)
 
 
-def _parts(member: Member) -> dict[str, Any]:
-    """Those of its objects that have state."""
-    parts = {"model": member.model, "optimizer": member.optimizer, "scheduler": member.scheduler}
-    for name, helper in (("loss", member.loss), ("forward", member.forward)):
-        if isinstance(helper, nn.Module) and helper.state_dict():
-            parts[name] = helper
-    parts = {name: part for name, part in parts.items() if part is not None}
-    held = {
-        id(p) for part in parts.values() if isinstance(part, nn.Module) for p in part.parameters()
-    }
-    if others := [p for p in member.optimized() if id(p) not in held]:
-        parts["others"] = nn.Module()
-        for number, parameter in enumerate(others):
-            parts["others"].register_buffer(str(number), parameter.data)
-    for name, part in parts.items():
-        if not hasattr(part, "state_dict"):
-            raise TypeError(f"member {member.index}: its {name} has no state_dict")
-    return parts
-
-
 def save(members: Sequence[Member], path: Path) -> None:
     tensors: dict[str, Tensor] = {}
     records = []
     for number, member in enumerate(members):
-        parts = _parts(member)
+        parts = member.parts()
         record = {name: part.state_dict() for name, part in parts.items()}
         record["classes"] = {name: type(part).__name__ for name, part in parts.items()}
         record["random"] = {name: getattr(member, name) for name in _COUNTERS}
         records.append(_encode(record, str(number), tensors))
-    metadata = {"format": FORMAT, "version": str(VERSION), "members": json.dumps(records)}
+    metadata = {"format": FORMAT, "version": "1", "members": json.dumps(records)}
+    if population := Standing.of(members):
+        metadata["version"] = "2"
+        metadata["population"] = json.dumps(_encode(population, "population", tensors))
     contents = safetensors.torch.save(tensors, metadata)
 
     path = path.resolve()
@@ -114,7 +99,7 @@ def save(members: Sequence[Member], path: Path) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> list[dict[str, Any]]:
+def _read(path: Path) -> tuple[list[dict[str, Any]], Record | None]:
     path.open("rb").close()  # for the usual errors
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -124,13 +109,14 @@ def _read(path: Path) -> list[dict[str, Any]]:
         raise ValueError(f"{path} is damaged, or is not a saved fleet: {error}") from error
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but not a saved fleet")
-    if metadata.get("version") != str(VERSION):
+    if metadata.get("version") not in VERSIONS:
         raise ValueError(
             f"{path} has format version {metadata.get('version')}, and this covey reads "
-            f"{VERSION}: upgrade covey"
+            f"up to {VERSIONS[-1]}: upgrade covey"
         )
     try:
-        return [_decode(record, tensors) for record in json.loads(metadata["members"])]
+        records = [_decode(record, tensors) for record in json.loads(metadata["members"])]
+        return records, _decode(json.loads(metadata.get("population", "null")), tensors)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
 
@@ -163,29 +149,22 @@ def _mismatch(name: str, part: Any, record: dict[str, Any]) -> str | None:
     return None
 
 
-def _put(part: Any, state: Any) -> None:
-    if isinstance(part, nn.Module):  # its own dict carries the modules' versions
-        state, saved = part.state_dict(), state
-        state.update(saved)
-    part.load_state_dict(state)
-
-
 def load(members: Sequence[Member], path: Path, fleet: Sequence[Member]) -> None:
     """`members` may be only some of the `fleet`."""
-    records = _read(path)
+    records, population = _read(path)
     if len(records) != len(members):
         raise ValueError(f"{path} holds {len(records)} members, and this fleet has {len(members)}")
     pairs = list(zip(members, records, strict=True))
     for member, record in pairs:
-        for name, part in _parts(member).items():
+        for name, part in member.parts().items():
             if mismatch := _mismatch(name, part, record):
                 raise ValueError(f"member {member.index}: {path} does not fit: {mismatch}")
     with Interrupts(), contextlib.ExitStack() as rollback:
         for member, record in pairs:
-            for name, part in _parts(member).items():
-                rollback.callback(_put, part, copy.deepcopy(part.state_dict()))
+            for name, part in member.parts().items():
+                rollback.callback(put, part, copy.deepcopy(part.state_dict()))
                 with blaming(member):
-                    _put(part, record[name])
+                    put(part, record[name])
         rollback.pop_all()
         # A member that is loaded from its neighbour's file must not repeat its dropout.
         taken = {(other.seed, other.stream) for other in set(fleet) - set(members)}
@@ -195,3 +174,6 @@ def load(members: Sequence[Member], path: Path, fleet: Sequence[Member]) -> None
             while (member.seed, member.stream) in taken:
                 member.stream += 1
             taken.add((member.seed, member.stream))
+        Standing.drop(members)
+        if population:
+            Standing(members, population)

@@ -106,6 +106,12 @@ class Routing:
         self.release()
         self._router = None
 
+    def retire(self) -> None:
+        """Also frees its stacks, for members that will not run together again."""
+        if self._router is not None:
+            self._router.vmap.forget()
+        self.close()
+
     def vet(self, sources: Sources) -> None:
         """Finds bad input now, where that takes no reading of the user's Dataset or iterable."""
         for _ in self.rounds(Sources([s for s in sources.sources if not s.rereads])):

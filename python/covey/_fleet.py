@@ -16,8 +16,10 @@ from covey import _training as training
 from covey._arguments import check_engine, check_metrics, make_members, whole_number
 from covey._each import Each
 from covey._engine import Engine
+from covey._fitting import Fit, History
 from covey._inference import Inference, Metrics
 from covey._member import Forward, Loss, Member, Purpose, name_members
+from covey._population.policies import Policy, check_policy
 from covey._prediction import predict
 from covey._sources import Sources
 
@@ -87,9 +89,9 @@ class Fleet:
         shuffle: bool | Each[bool] | None = None,
         validation: Any = None,
         metrics: Metrics | None = None,
-        policy: None = None,
+        policy: Policy | None = None,
         progress: bool | None = None,
-    ) -> training.History:
+    ) -> History:
         """Trains every member. Two calls of one epoch equal one call of two.
 
         Args:
@@ -100,16 +102,16 @@ class Fleet:
             shuffle: true by default. An error with an iterable.
             validation: data to evaluate after each epoch.
             metrics: for the validation, as in `evaluate`.
-            policy: must be None in this release.
+            policy: covey.PBT, ASHA or EarlyStopping, which rank by the validation's results, or
+                else by the training "loss". The next call with an equal policy carries it on.
             progress: whether to show a bar. By default, in a terminal or notebook.
 
         Returns:
             A history: `loss` and `validation[name]` are `[epochs, members]`, and `configs` holds
-            each member's optimizer options.
+            each member's optimizer options. A policy adds `stopped`, `lineage` and `schedule`.
         """
         epochs, metrics = whole_number(epochs, "epochs", 0), check_metrics(metrics)
-        if policy is not None:
-            raise ValueError("policy: population policies are not in this release")
+        check_policy(policy)
         if metrics and validation is None:
             raise ValueError("metrics are computed on the validation data, and there is none")
         with self._engine.call(traces_anew=(Purpose.TRAIN, Purpose.EVALUATE)):
@@ -122,8 +124,8 @@ class Fleet:
                 )
                 rows.require_epochs(epochs)
                 held_out = Inference(self._engine, self._members, rows, Purpose.EVALUATE)
-            return training.fit(
-                self._engine, self._members, sources, epochs, held_out, metrics, progress
+            return Fit(self._engine, self._members, sources, held_out, metrics, policy).run(
+                epochs, progress
             )
 
     def step(self, *batch: Any) -> Tensor:
@@ -208,7 +210,7 @@ class Fleet:
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the models and the optimizer, scheduler and random state, atomically."""
+        """Writes the models and the optimizer, scheduler, random and policy state, atomically."""
         with self._engine.call(traces_anew=()):
             checkpoint.save(self._members, Path(path))
 

@@ -60,6 +60,7 @@ class Member:
     ran: dict[Purpose, tuple[str, str]] = field(default_factory=dict)
     fallback_reported: bool = False
     divergence_reported: bool = False
+    standing: Any = None  # in the population of its latest `fit`
 
     def compute(self, purpose: Purpose, batch: Any) -> Any:
         """The loss for training; (loss, output, target) for evaluation; else the output."""
@@ -96,6 +97,28 @@ class Member:
     def optimized(self) -> Iterator[Tensor]:
         for group in self.optimizer.param_groups if self.optimizer else ():
             yield from group["params"]
+
+    def parts(self) -> dict[str, Any]:
+        """Those of its objects that have state."""
+        parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+        for name, helper in (("loss", self.loss), ("forward", self.forward)):
+            if isinstance(helper, nn.Module) and helper.state_dict():
+                parts[name] = helper
+        parts = {name: part for name, part in parts.items() if part is not None}
+        held = {
+            id(p)
+            for part in parts.values()
+            if isinstance(part, nn.Module)
+            for p in part.parameters()
+        }
+        if others := [p for p in self.optimized() if id(p) not in held]:
+            parts["others"] = nn.Module()
+            for number, parameter in enumerate(others):
+                parts["others"].register_buffer(str(number), parameter.data)
+        for name, part in parts.items():
+            if not hasattr(part, "state_dict"):
+                raise TypeError(f"member {self.index}: its {name} has no state_dict")
+        return parts
 
     def is_scheduled_each(self, period: str) -> bool:
         return self.scheduler is not None and self.schedule == period

@@ -65,7 +65,10 @@ class Progress:
             progress._draw(max(progress._steps, progress._bar.n))
             progress._bar.close()
 
-    def begin_epoch(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int, steps: int | None) -> None:
+        """`steps` are those of each epoch from here on."""
+        if steps is not None and self._bar.total:
+            self._bar.total = self._steps + steps * (self._epochs - epoch)
         self._bar.set_description_str(f"epoch {epoch + 1}/{self._epochs}", refresh=False)
 
     def show(self, steps: int, is_final: bool, losses: Iterable[float]) -> None:

@@ -1,9 +1,10 @@
 """Reads tensors, Datasets and iterables as rounds of blocks, each source once for all members."""
 
+import copy
 import itertools
 import numbers
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -370,6 +371,12 @@ class Sources:
                 opened[key].rereads = False
             opened[key].readers.append(Reader(member, 0, False))
         return cls(list(opened.values()))
+
+    def only_for(self, members: Container[Member]) -> "Sources":
+        narrowed = [copy.copy(source) for source in self.sources]
+        for source in narrowed:
+            source.readers = [reader for reader in source.readers if reader.member in members]
+        return Sources([source for source in narrowed if source.readers])
 
     def only_block(self) -> Block:
         """For one batch that all members share."""

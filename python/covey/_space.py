@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from covey._jobs import native
+from covey._jobs import labels, native
 
-_Scale = enum.IntEnum("_Scale", "UNIFORM LOG_UNIFORM INTEGER", start=0)
+_Scale = enum.IntEnum("_Scale", "UNIFORM LOG_UNIFORM INTEGER CHOICE", start=0)
 
 
 @dataclass(frozen=True, repr=False)
 class Range:
-    """What `sample` draws a value from."""
+    """What `sample` draws a value from, and PBT keeps one within."""
 
     _name: str
     _scale: _Scale
@@ -42,6 +42,59 @@ class Range:
         if self._values:
             return self._values[int(value)]
         return int(value) if self._scale == _Scale.INTEGER else value
+
+    def _explore(self, value: Any, share: float, seed: int, name: str, index: int) -> Any:
+        """A schedule has `value` at this `share` of its peak, which must stay in range too. Where
+        no value can do both, it stays."""
+        explore, stream = native.lib.covey_range_explore, (seed, name.encode(), index)
+        if self._values:
+            allowed = self._values
+            if share < 1 and all(isinstance(each, numbers.Real) for each in allowed):
+                allowed = tuple(each for each in allowed if each <= max(self._values) * share)
+            if not allowed:
+                return value
+            position = _position(value, allowed)
+            start = math.nan if position is None else position
+            return allowed[int(explore(_Scale.CHOICE, 0, len(allowed) - 1, start, *stream))]
+        is_whole = self._scale == _Scale.INTEGER
+        high = math.floor(self._high * share) if is_whole else self._high * share
+        if high < self._low:
+            return value
+        result = explore(self._scale, self._low, high, value, *stream)
+        return int(result) if is_whole else result
+
+    def _encode(self, value: Any) -> Any:
+        """As JSON. A choice that is more than a number or text stands as its position."""
+        value = value.item() if isinstance(value, np.generic) else value
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        return {"choice": _position(value, self._values), "shown": labels.plain(value)}
+
+    def _decode(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return value["shown"] if value["choice"] is None else self._values[value["choice"]]
+
+    def _outline(self) -> list[Any]:
+        return [self._name, self._low, self._high, *map(labels.plain, self._values)]
+
+    def _holds_ranges(self) -> bool:
+        return _holds_range(self._values)
+
+    def _gives_sizes(self) -> bool:
+        return self._scale == _Scale.INTEGER and all(type(v) in (int, tuple) for v in self._values)
+
+
+def _position(value: Any, values: tuple[Any, ...]) -> int | None:
+    def is_alike(other: Any) -> bool:
+        if isinstance(value, float) and isinstance(other, float):  # one may have been a float32
+            return math.isclose(value, other, rel_tol=1e-7)
+        if isinstance(other, (np.ndarray, torch.Tensor)):
+            return False
+        return isinstance(same := other == value, (bool, np.bool_)) and bool(same)
+
+    matches = (i for i, other in enumerate(values) if other is value)
+    return next(itertools.chain(matches, (i for i, v in enumerate(values) if is_alike(v))), None)
 
 
 def _real_range(name: str, scale: _Scale, a: float, b: float) -> Range:

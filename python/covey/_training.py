@@ -1,25 +1,21 @@
-"""`fit` and `step`."""
+"""One epoch of training, and `step`."""
 
 import contextlib
 import math
-import operator
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from covey import _optimizers as optimizers
 from covey._data import Block
 from covey._each import Each
 from covey._engine import Engine, Routing
-from covey._inference import Inference, Metrics, evaluate
 from covey._interrupt import Interrupts
 from covey._member import Member, Purpose, name_members
-from covey._messages import blaming, warn
+from covey._messages import warn
 from covey._native import Native
 from covey._progress import Progress
 from covey._repeat import Repeat
@@ -29,22 +25,7 @@ from covey._sources import Sources
 from covey._vmap.engine import Share
 
 
-@dataclass(frozen=True, eq=False)
-class History:
-    """What `Fleet.fit` returns.
-
-    Attributes:
-        loss: `[epochs, members]`: each epoch's batch losses, averaged by their rows.
-        validation: `[epochs, members]` for each name that `Fleet.evaluate` gives.
-        configs: each member's optimizer options (those of its first group) when the call began.
-    """
-
-    loss: Tensor
-    validation: dict[str, Tensor]
-    configs: list[dict[str, Any]]
-
-
-class _Tally:
+class Tally:
     """Each member's mean loss over an epoch, so far."""
 
     def __init__(self, members: Sequence[Member], progress: Progress | None) -> None:
@@ -66,7 +47,7 @@ class _Tally:
         return [total / rows for total, rows in self._sums.values()]
 
 
-def _routing(engine: Engine, members: Sequence[Member]) -> Routing:
+def training_routing(engine: Engine, members: Sequence[Member]) -> Routing:
     for member in members:
         if member.optimizer is None or member.loss is None:
             missing = "optimizers" if member.optimizer is None else "a loss"
@@ -86,7 +67,7 @@ def _train_stacked(router: Router, work: Round, watch: Watcher) -> None:
         router.vmap.train(shares, router.engine.traffic, watch, interrupts)
 
 
-def _epoch(routing: Routing, sources: Sources, tally: _Tally) -> list[float]:
+def train_epoch(routing: Routing, sources: Sources, tally: Tally) -> list[float]:
     for router, work in routing.rounds(sources):
         shares, engine = router.divide(work), router.engine
         if shares["loop"] or shares["vmap"]:
@@ -100,7 +81,7 @@ def _epoch(routing: Routing, sources: Sources, tally: _Tally) -> list[float]:
     return tally.losses()
 
 
-def _report_divergence(
+def report_divergence(
     members: Sequence[Member], losses: Sequence[float], what: str, when: str = ""
 ) -> None:
     diverged = []
@@ -112,113 +93,23 @@ def _report_divergence(
         warn(f"{name_members(diverged)} diverged: {what} is NaN or infinite{when}")
 
 
-def _plateau_metric(member: Member) -> str | None:
-    if not isinstance(member.scheduler, ReduceLROnPlateau):
-        return None
-    return "accuracy" if member.scheduler.mode == "max" else "loss"
-
-
-def _require_metrics(members: Sequence[Member], names: Container[str]) -> None:
-    for member in members:
-        if (name := _plateau_metric(member)) and name not in names:
-            raise ValueError(
-                f'member {member.index}: ReduceLROnPlateau(mode="max") watches the validation '
-                'accuracy, and there is none; pass validation=, or a metric named "accuracy"'
-            )
-
-
-def _end_epoch(members: Sequence[Member], scores: dict[str, Tensor]) -> None:
-    _require_metrics(members, scores)
-    with Interrupts():
-        for position, member in enumerate(members):
-            member.epochs += 1
-            if member.is_scheduled_each("epoch"):
-                name = _plateau_metric(member)
-                metric = [float(scores[name][position])] if name else []
-                with blaming(member):
-                    optimizers.step_scheduler(member.optimizer, member.scheduler, *metric)
-
-
-def _config(member: Member) -> dict[str, Any]:
-    assert member.optimizer is not None
-    options = member.optimizer.param_groups[0]
-    return {
-        name: value.item() if isinstance(value, Tensor) else value
-        for name, value in options.items()
-        if name in member.optimizer.defaults
-    }
-
-
 @contextlib.contextmanager
-def _with_gradients() -> Iterator[None]:
+def with_gradients() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
-def fit(
-    engine: Engine,
-    members: Sequence[Member],
-    sources: Sources,
-    epochs: int,
-    validation: Inference | None,
-    metrics: Metrics,
-    show_progress: bool | None,
-) -> History:
-    losses, scores = [], []
-    steps = sources.steps()
-    # The user's code may anneal something between epochs, and then the traces are stale.
-    runs_user_code = (
-        sources.rereads
-        or (validation is not None and (validation.runs_user_code or bool(metrics)))
-        or any(member.scheduler is not None for member in members)
-    )
-    routing = _routing(engine, members)
-    with _with_gradients(), contextlib.closing(routing):
-        configs = [_config(member) for member in members]
-        routing.vet(sources)
-        if validation is None:
-            _require_metrics(members, ["loss"])
-        else:
-            validation.vet()
-        with Progress.open(show_progress, epochs, steps) as progress:
-            for epoch in range(epochs):
-                if progress is not None:
-                    progress.begin_epoch(epoch)
-                if runs_user_code and (epoch > 0 or validation is not None):
-                    routing.close()
-                losses.append(_epoch(routing, sources, _Tally(members, progress)))
-                if runs_user_code or validation is not None:
-                    routing.release()
-                _report_divergence(members, losses[-1], "the loss", f" in epoch {epoch + 1}")
-                if validation is not None:
-                    if runs_user_code:
-                        validation.routing.close()
-                    scores.append(evaluate(validation, metrics))
-                _end_epoch(members, scores[-1] if scores else {"loss": torch.tensor(losses[-1])})
-    if epochs:  # the last update may be the one that overflowed
-        sums = [
-            float(sum(p.detach().sum().cpu() for p in member.optimized())) for member in members
-        ]
-        _report_divergence(members, list(map(operator.add, sums, losses[-1])), "a weight")
-    names = scores[0] if scores else ()
-    return History(
-        torch.tensor(losses).reshape(epochs, len(members)),
-        {name: torch.stack([score[name] for score in scores]) for name in names},
-        configs,
-    )
-
-
 def step(engine: Engine, members: Sequence[Member], batch: tuple[Any, ...]) -> Tensor:
-    routing, losses = _routing(engine, members), None
+    routing, losses = training_routing(engine, members), None
     is_shared = not any(isinstance(part, Each) for part in batch)
-    with _with_gradients(), contextlib.closing(routing):
+    with with_gradients(), contextlib.closing(routing):
         router = routing.router()
         if is_shared and router.repeat is not None:
             losses = router.repeat.run(Sources.of_one_batch(members[:1], batch).only_block())
         if losses is None:
             sources = Sources.of_one_batch(members, batch)
-            losses = _epoch(routing, sources, _Tally(members, None))
+            losses = train_epoch(routing, sources, Tally(members, None))
             if is_shared and router.survey.holds():  # or the next step has another router
                 router.repeat = Repeat.of(router, members, sources.only_block())
-    _report_divergence(members, losses, "the loss")
+    report_divergence(members, losses, "the loss")
     return torch.from_numpy(np.array(losses)).to(torch.get_default_dtype())

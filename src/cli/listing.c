@@ -52,19 +52,21 @@ void sheet_add_job(sheet *s, const strings *metric_names, const job_row *row)
     sheet_add(s, "%s%s%s", row->label, has_news ? ": " : "", has_news ? row->message : "");
 }
 
-static const char *const STATES[] = {"done",   "running",   "queued",
+static const char *const STATES[] = {"done",   "stopped",   "running",    "queued",
                                      "failed", "cancelled", "interrupted"};
 
 void tally_add(tally *t, const char *state, int count)
 {
-    int *counts[] = {&t->done, &t->running, &t->queued, &t->failed, &t->cancelled, &t->interrupted};
+    int *counts[] = {&t->done,   &t->stopped,   &t->running,    &t->queued,
+                     &t->failed, &t->cancelled, &t->interrupted};
     for (int i = 0; i < LENGTH(STATES); i++)
         *counts[i] += equal(state, STATES[i]) ? count : 0;
 }
 
 void add_tally(text *to, const tally *t)
 {
-    const int counts[] = {t->done, t->running, t->queued, t->failed, t->cancelled, t->interrupted};
+    const int counts[] = {t->done,   t->stopped,   t->running,    t->queued,
+                          t->failed, t->cancelled, t->interrupted};
     for (int i = 0; i < LENGTH(STATES); i++)
         if (counts[i] || i == 0)
             text_format(to, "%s%d %s", i ? ", " : "", counts[i], STATES[i]);

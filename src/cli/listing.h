@@ -17,7 +17,7 @@ void sheet_add_job(sheet *s, const strings *metric_names, const job_row *row);
 void add_metric_value(text *to, const char *json);
 
 typedef struct tally {
-    int running, queued, done, failed, cancelled, interrupted;
+    int running, queued, done, stopped, failed, cancelled, interrupted;
 } tally;
 
 void tally_add(tally *t, const char *state, int count);

@@ -75,15 +75,15 @@ static void take_report(progress *p, active_job *job, field message)
     }
 }
 
-static void say_done(progress *p, const active_job *job)
+static void say_ended(progress *p, const active_job *job, const char *how)
 {
     text scores = {0};
     for (field metrics = field_of(&job->metrics); metrics.length;) {
         text_format(&scores, ", %s ", take_string(&metrics));
         add_metric_value(&scores, take_string(&metrics));
     }
-    progress_say(p, "job %" PRId64 " (%.200s) done in %s%s", job->id, p->labels.items[job->index],
-                 duration_words(now() - job->started).string, text_string(&scores));
+    progress_say(p, "job %" PRId64 " (%.200s) %s in %s%s", job->id, p->labels.items[job->index],
+                 how, duration_words(now() - job->started).string, text_string(&scores));
     text_free(&scores);
 }
 
@@ -92,12 +92,13 @@ static void take_end(progress *p, int index, active_job *job, field message)
     int64_t id = take_number(&message);
     const char *state = take_string(&message), *cause = take_string(&message);
     field tail = take_field(&message);
+    bool has_finished = equal(state, "done") || equal(state, "stopped");
     if (equal(state, "failed")) {
         progress_say(p, "job %" PRId64 " (%.200s) failed: %s", id, p->labels.items[index], cause);
         if (p->tally.failed < FAILURES_IN_FULL)
             add_last_lines(&p->news, tail.data, tail.length, LOG_LINES);
-    } else if (job && equal(state, "done") && !p->is_live && !p->is_quiet) {
-        say_done(p, job);
+    } else if (job && has_finished && !p->is_live && !p->is_quiet) {
+        say_ended(p, job, equal(state, "done") ? state : cause);
     }
     if (job)
         retire(p, job);
@@ -112,7 +113,8 @@ static void take_job_message(progress *p, const char *verb, field message)
     if (equal(verb, "skipped")) {
         p->skipped++;
         p->tally.queued--;
-        p->tally.done++;
+        take_number(&message);
+        tally_add(&p->tally, take_string(&message), 1);
     } else if (equal(verb, "started")) {
         int64_t id = take_number(&message);
         LIST_ADD(p->active,

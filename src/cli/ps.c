@@ -46,9 +46,9 @@ static void add_run(text *json, sheet *s, const ledger_run *run)
     sheet_add(s, "%s", text_string(&waiting));
     text_format(json,
                 "%s\n{\"pid\": %d, \"done\": %d, \"running\": %d, \"queued\": %d, \"failed\": %d, "
-                "\"cancelled\": %d",
+                "\"cancelled\": %d, \"stopped\": %d",
                 json->length ? "," : "", run->owner, t.done, t.running, t.queued, t.failed,
-                t.cancelled);
+                t.cancelled, t.stopped);
     json_member(json, "dir", run->folder);
     json_member(json, "waiting", text_string(&waiting));
     text_add_char(json, '}');

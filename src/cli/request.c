@@ -3,7 +3,6 @@
 #include "cli/cli.h"
 #include "cli/input/decode.h"
 #include "jobs/keeper/metrics.h"
-#include "jobs/run/options.h"
 
 #include <stdlib.h>
 
@@ -34,6 +33,14 @@ static const char HELP[] =
     "  --timeout TIME       fail a job after TIME, such as 90, 15m or 2h\n"
     "  --retries N          run a failed job up to N more times\n"
     "\n"
+    "Stopping poor jobs early, by a metric whose values count as steps:\n"
+    "  --policy NAME        asha or early-stopping, with one of the next two\n"
+    "  --maximize METRIC\n"
+    "  --minimize METRIC\n"
+    "  --grace N            asha: the first step at which jobs are compared (default: 1)\n"
+    "  --reduction N        asha: one job in N goes on, for N times as long (default: 4)\n"
+    "  --patience N         early-stopping: stop after N steps without a new best\n"
+    "\n"
     "The run:\n"
     "  --max-jobs N         at most N jobs at once (default: what the GPUs hold, or one per core)\n"
     "  --dir DIR            keep logs and results in DIR, and skip the jobs that are done there\n"
@@ -47,16 +54,17 @@ static const char HELP[] =
     "  --dry-run            print the commands, and run nothing\n"
     "\n"
     "Limits: 1,000,000 jobs, and 100,000 bytes in a command.\n"
-    "Exit status: 0 if every job is done, 1 if any is not, 2 if the run was refused.\n";
+    "Exit status: 0 if every job is done or stopped, 1 if any is not, 2 if the run was refused.\n";
 
 enum { GRID, TABLE, LINES, DIR, METRIC, PRINT, JSON, QUIET, DRY_RUN, FIRST_RESOURCE };
 
 static const flag FLAGS[] = {
-    {"--grid", true},     {"--table", true},   {"--file", true},       {"--dir", true},
-    {"--metric", true},   {"--print", false},  {"--json", false},      {"--quiet", false},
-    {"--dry-run", false}, {"--gpus", true},    {"--gpu-memory", true}, {"--jobs-per-gpu", true},
-    {"--cpus", true},     {"--timeout", true}, {"--retries", true},    {"--max-jobs", true},
-    {"--seed", true},
+    {"--grid", true},     {"--table", true},     {"--file", true},       {"--dir", true},
+    {"--metric", true},   {"--print", false},    {"--json", false},      {"--quiet", false},
+    {"--dry-run", false}, {"--gpus", true},      {"--gpu-memory", true}, {"--jobs-per-gpu", true},
+    {"--cpus", true},     {"--timeout", true},   {"--retries", true},    {"--max-jobs", true},
+    {"--seed", true},     {"--policy", true},    {"--maximize", true},   {"--minimize", true},
+    {"--grace", true},    {"--reduction", true}, {"--patience", true},
 };
 
 typedef struct sources {
@@ -70,8 +78,7 @@ static covey_status add_resource(run_request *request, const char *flag_name, co
     char *name = copy_string(flag_name + 2);
     for (char *dash; (dash = strchr(name, '-'));)
         *dash = '_';
-    options checked = default_options();
-    covey_status status = options_set(&checked, name, value);
+    covey_status status = options_set(&request->checked, name, value);
     PACK(&request->options, STRING(name), STRING(value));
     free(name);
     return status;
@@ -127,11 +134,32 @@ static void make_jobs(workload *w, const sources *from)
     text_free(&content);
 }
 
+static void check_policy(options *o, const metrics *rules)
+{
+    if (o->policy.kind == COVEY_PBT)
+        refuse("--policy pbt must reach a job's state, so it is for covey.map; commands have asha "
+               "and early-stopping");
+    if (options_finish(o))
+        refuse("%s", covey_last_error());
+    /* Without rules, the jobs are scripts that report by themselves. */
+    bool is_known = !o->policy.kind || !rules->count;
+    text names = {0};
+    for (int i = 0; i < rules->count; i++) {
+        is_known |= equal(rules->items[i].name, o->ranked_metric);
+        text_format(&names, "%s%s", i ? ", " : "", rules->items[i].name);
+    }
+    if (!is_known)
+        refuse("the policy's metric is \"%s\", but --metric names only: %s", o->ranked_metric,
+               text_string(&names));
+    text_free(&names);
+}
+
 void read_request(run_request *request, char **arguments)
 {
     flag_reader r = {arguments, "run", HELP, FLAGS, .flag_count = LENGTH(FLAGS)};
     sources from = {0};
     metrics rules = {0};
+    request->checked = default_options();
     int found;
     while ((found = next_flag(&r)) > OPERAND)
         if (take_flag(request, &from, &rules, found, r.value))
@@ -145,6 +173,7 @@ void read_request(run_request *request, char **arguments)
             refuse("\"%s\" stands before --, but is no option; does a value need quotes?", r.value);
     if (request->as_json && request->prints_output)
         refuse("--json and --print both write to standard output; choose one");
+    check_policy(&request->checked, &rules);
     make_jobs(&request->workload, &from);
     axes_free(&from.grid);
     metrics_free(&rules);

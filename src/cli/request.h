@@ -2,11 +2,13 @@
 #pragma once
 
 #include "cli/input/workload.h"
+#include "jobs/run/options.h"
 
 typedef struct run_request {
     workload workload;
     text options, metric_rules; /* packed for the supervisor */
-    const char *folder;         /* or NULL */
+    options checked;
+    const char *folder; /* or NULL */
     bool is_dry, as_json, prints_output, is_quiet;
 } run_request;
 

@@ -84,6 +84,17 @@ static void add_part(text *setting, const char *name, field value)
     text_format(setting, "%016" PRIx64 " %s\n", digest, name);
 }
 
+static void add_policy(text *setting, const options *o)
+{
+    const covey_policy *p = &o->policy;
+    text packed = {0};
+    PACK(&packed, NUMBER(p->kind), STRING(o->ranked_metric), NUMBER(p->maximizes), NUMBER(p->grace),
+         NUMBER(p->reduction), NUMBER(p->patience));
+    if (p->kind)
+        add_part(setting, "--policy", field_of(&packed));
+    text_free(&packed);
+}
+
 static void send_open(owner *o)
 {
     /* Absolute, since jobs may change directory. */
@@ -94,6 +105,7 @@ static void send_open(owner *o)
                 text_string(&o->folder));
     add_part(&setting, "the working directory", wire_string(here ? here : "").bytes);
     add_part(&setting, "--metric", field_of(&o->request.metric_rules));
+    add_policy(&setting, &o->request.checked);
     free(here);
     SEND(&o->supervisor, STRING("open"), BYTES(field_of(&path)), STRING("command"),
          BYTES(field_of(&setting)), NUMBER(-1), NUMBER(false), NUMBER(false),
@@ -186,6 +198,17 @@ static void mention_unmatched(record *r, field rules)
     }
 }
 
+static void mention_unranked(record *r, const run_request *request)
+{
+    if (!request->checked.policy.kind || request->metric_rules.length)
+        return;
+    sqlite3_stmt *row =
+        database_query(&r->database, "SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM reports)", NULL, 0);
+    while (database_row(&r->database, row))
+        say("no job reported %s, so the policy did nothing; --metric reads it from their output",
+            request->checked.ranked_metric);
+}
+
 static void print_results(const owner *o)
 {
     const run_request *request = &o->request;
@@ -193,10 +216,12 @@ static void print_results(const owner *o)
                        request->workload.count <= LONGEST_FINAL_TABLE;
     record r;
     if (record_open(&r, text_string(&o->folder)) ||
-        ((request->as_json || wants_table) && print_jobs(&r, request->as_json)))
+        ((request->as_json || wants_table) && print_jobs(&r, request->as_json))) {
         say("%s", covey_last_error());
-    else if (o->progress.tally.done)
+    } else if (o->progress.tally.done) {
         mention_unmatched(&r, field_of(&request->metric_rules));
+        mention_unranked(&r, request);
+    }
     database_close(&r.database);
     fflush(stdout);
 }
@@ -235,7 +260,8 @@ static int supervise(owner *o)
     channel_close(&o->supervisor);
     waitpid(supervisor, NULL, 0);
     progress_close(&o->progress);
-    bool is_complete = o->progress.tally.done == o->request.workload.count && !o->was_halted;
+    const tally *t = &o->progress.tally;
+    bool is_complete = t->done + t->stopped == o->request.workload.count && !o->was_halted;
     if (o->is_open) {
         print_results(o);
         sum_up(o, is_complete);

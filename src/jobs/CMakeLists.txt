@@ -1,10 +1,10 @@
-# What both the command and the Python package need: keepers and shared memory.
-file(GLOB shared_sources CONFIGURE_DEPENDS common/*.c keeper/*.c)
+# What both the command and the Python package need: keepers and populations.
+file(GLOB shared_sources CONFIGURE_DEPENDS common/*.c keeper/*.c ../population/*.c)
 add_library(keeper_objects OBJECT ${shared_sources} ../base/error.c ../base/machine.c)
 target_include_directories(keeper_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(keeper_objects PUBLIC m ${CMAKE_DL_LIBS})
 
-add_library(covey_jobs MODULE segment.c spread.c words.c ../population/range.c)
+add_library(covey_jobs MODULE segment.c spread.c words.c)
 target_link_libraries(covey_jobs PRIVATE keeper_objects)
 # Its copy of the error message must not be confused with libcovey's.
 target_link_options(covey_jobs PRIVATE "LINKER:-Bsymbolic")

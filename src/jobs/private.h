@@ -1,5 +1,6 @@
-/* What libcovey_jobs exports to covey's own Python package. Unlike covey.h, it promises nothing.
- * The first three groups run in the user's process, and return their errors. */
+/* What libcovey_jobs exports to covey's own Python package, with population/population.h. Unlike
+ * covey.h, it promises nothing. The first two groups run in the user's process, and return their
+ * errors. */
 #pragma once
 
 #include "covey.h"
@@ -22,15 +23,6 @@ COVEY_API covey_status covey_segment_attach(void **address, pid_t creator, int f
                                             int64_t offset, int64_t size);
 COVEY_API void covey_segment_unmap(void *address, int64_t size);
 COVEY_API bool covey_segment_holds(int fd, int64_t offset, const void *data, int64_t size);
-
-/* ---- Search ranges ---- */
-
-typedef enum covey_scale { COVEY_UNIFORM, COVEY_LOG_UNIFORM, COVEY_INTEGER } covey_scale;
-
-COVEY_API covey_status covey_range_check(covey_scale scale, double low, double high);
-/* Draw number `index` of the stream that `seed` and `name` select. Both ends are included. */
-COVEY_API double covey_range_draw(covey_scale scale, double low, double high, uint64_t seed,
-                                  const char *name, int64_t index);
 
 /* ---- For fleets ---- */
 

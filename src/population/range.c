@@ -1,7 +1,7 @@
 /* Saved runs match jobs by their values, so these draws must stay as they are. */
 #include "base/error.h"
 #include "base/hash.h"
-#include "jobs/private.h"
+#include "population/population.h"
 
 #include <math.h>
 

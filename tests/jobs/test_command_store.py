@@ -134,9 +134,9 @@ def test_nfs_gets_no_write_ahead_log(host):
 
 def test_a_later_format_is_refused():
     run("--dir=d", "--", "true")
-    sql("PRAGMA user_version = 2")
+    sql("PRAGMA user_version = 3")
     for arguments in (["ps", "d"], ["run", "--dir=d", "--", "true"]):
-        assert "has format 2, and this covey reads up to 1" in refusal(*arguments)
+        assert "has format 3, and this covey reads up to 2" in refusal(*arguments)
 
 
 def test_format_1_opens_and_resumes():

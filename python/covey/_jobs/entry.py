@@ -26,7 +26,9 @@ import torch
 from covey._jobs import returning, wire
 from covey._jobs.identity import main_globals
 from covey._jobs.job import job
-from covey._jobs.shipping import Call, Parcel, Receipt
+from covey._jobs.member import Stop
+from covey._jobs.results import STOPPED
+from covey._jobs.shipping import Call, Governed, Parcel, Receipt
 
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACE = 1 << 20
@@ -52,9 +54,13 @@ def _load_definitions(parcels: tuple[Parcel, ...]) -> _Definitions:
 def _open(function_parcel: Parcel, call_parcel: Parcel) -> tuple[Any, Call]:
     function = Receipt(function_parcel)
     item = Receipt(call_parcel, after=function).value
+    governed = (
+        function.value if isinstance(function.value, Governed) else Governed(function.value, None)
+    )
+    job()._policy = governed.policy
     call = item if isinstance(item, Call) else Call((item,), {})
     job().config = call.args[0] if len(call.args) == 1 else call.kwargs
-    return function.value, call
+    return governed.function, call
 
 
 def prepare_server() -> None:
@@ -121,7 +127,11 @@ def _call(parcels: tuple[Parcel, ...]) -> Any:
     inherited["covey"] = _Definitions(parcels)
     _seed(current.seed)
     torch.manual_seed(current.seed)
-    return function(*call.args, **call.kwargs)
+    result = None
+    with contextlib.suppress(Stop):
+        result = function(*call.args, **call.kwargs)
+    member = vars(current).get("_member")
+    return {STOPPED: member.final_state} if member and member.is_stopped else result
 
 
 def _shut_down() -> None:

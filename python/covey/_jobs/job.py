@@ -1,40 +1,23 @@
 """What a running job knows of itself."""
 
+import contextlib
 import functools
 import json
 import operator
 import os
 import socket
 import tempfile
-import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from covey._interrupt import Interrupts
-from covey._jobs import wire
-
-
-class _Line:
-    """One process's connection to its run."""
-
-    def __init__(self, address: str) -> None:
-        self.pid = os.getpid()
-        name, _, self._token = address.partition("/")
-        self._lock = threading.RLock()
-        self._channel = wire.Channel(socket.socket(socket.AF_UNIX))
-        self._channel.ended = self._channel.socket.connect_ex(f"\0covey/{name}") != 0
-
-    def ask(self, verb: str, *values: wire.Value) -> None:
-        with self._lock, Interrupts():
-            if not self._channel.ended:
-                self._channel.send(wire.message(verb, self._token, *values))
-            answer = self._channel.wait()
-        if answer != [b"ok"]:
-            cause = wire.text(answer[1]) if answer else "it has ended"
-            raise RuntimeError(f"cannot reach this job's run: {cause}")
+from covey._jobs import labels, wire
+from covey._jobs.line import Line
+from covey._jobs.member import Member
+from covey._jobs.publishing import Published, Standing
+from covey._population.policies import Policy
 
 
 def _plain(value: Any) -> Any:
@@ -59,13 +42,24 @@ def _packed(metrics: Mapping[str, Any]) -> bytes:
     return wire.pack(*fields)
 
 
+def _check_state(state: Any) -> None:
+    if not isinstance(state, Mapping) or not all(
+        hasattr(part, "load_state_dict") for part in state.values()
+    ):
+        raise TypeError(
+            "state must be a dict of objects that have load_state_dict, such as "
+            "{'model': model, 'optimizer': optimizer}"
+        )
+
+
 class Job:
     """The job that this process belongs to, or a stand-in outside any."""
 
     def __init__(self) -> None:
         self._address = os.environ.get("COVEY_JOB")
         self._variables = dict(os.environ) if self._address else {}
-        self._line: _Line | None = None
+        self._line: Line | None = None
+        self._policy: Policy | None = None
         self.index = int(self._variables.get("COVEY_JOB_INDEX", 0))
         self.seed = int(self._variables.get("COVEY_JOB_SEED", torch.initial_seed() % 2**31))
         self.config: Any = {}
@@ -97,26 +91,66 @@ class Job:
         step: int | None = None,
         state: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Records metrics. True would say that a policy has replaced `state`; none does yet."""
+        """Records metrics, and gives whether this job's state and config were replaced.
+
+        `state`, such as `{"model": model, "optimizer": optimizer}`, is published for other jobs
+        and for resuming, and PBT may load a better job's into it. If the policy stops this job,
+        `report` does not return.
+        """
         packed = _packed(metrics)
         if step is not None and not (hasattr(step, "__index__") and abs(step) < 2**63):
             raise TypeError(f"step must be a whole number, not {step!r}")
         if step is not None and metrics.get("step", step) != step:
             raise ValueError(f"step is {step}, but a metric named step is {metrics['step']}")
-        if state is not None and not (
-            isinstance(state, Mapping)
-            and all(hasattr(x, "load_state_dict") for x in state.values())
-        ):
-            raise TypeError("state must be a dict of objects that have load_state_dict")
-        self._ask("report", "" if step is None else operator.index(step), packed)
-        return False
-
-    def _ask(self, verb: str, *values: wire.Value) -> None:
+        if state is not None:
+            _check_state(state)
         if not self._address:
-            return
+            return False
+        with self._as_member() as member:
+            return member.report(
+                None if step is None else operator.index(step), metrics, packed, state
+            )
+
+    def resume(self, state: Mapping[str, Any]) -> int:
+        """Loads what an earlier attempt last published, and gives how many steps it had reported.
+
+        Without one it gives 0, so write `for epoch in range(job.resume(state), epochs)`.
+        """
+        _check_state(state)
+        if not self._address:
+            return 0
+        with self._as_member() as member:
+            return member.resume(state)
+
+    @property
+    def board(self) -> list[Standing]:
+        """The `index`, `status`, `step`, `metrics` and `config` of every job, as they are now."""
+        if not self._address:
+            return [Standing(0, "running", 0, {}, json.loads(labels.describe(self.config)[1]))]
+        return self._member.board()
+
+    def fetch(self, index: int) -> Published | None:
+        """That job's `state`, `step`, `metrics` and `config` at the last report that published
+        its state; None before the first."""
+        return self._member.fetch(operator.index(index)) if self._address else None
+
+    @functools.cached_property
+    def _member(self) -> Member:
+        return Member(self._ask, self.dir, self.seed, self._policy)
+
+    @contextlib.contextmanager
+    def _as_member(self) -> Iterator[Member]:
+        with self._own_line().lock:
+            self._member.config = self.config
+            yield self._member
+
+    def _own_line(self) -> Line:
         if self._line is None or self._line.pid != os.getpid():
-            self._line = _Line(self._address)
-        self._line.ask(verb, *values)
+            self._line = Line(self._address or "")
+        return self._line
+
+    def _ask(self, verb: str, *values: wire.Value) -> list[bytes]:
+        return self._own_line().ask(verb, *values)
 
     def __repr__(self) -> str:
         return f"Job(index={self.index}, seed={self.seed}, device={self.device})"
@@ -128,7 +162,8 @@ class Job:
 
 @functools.cache
 def job() -> Job:
-    """The running job: its `device`, `index`, `seed`, `dir`, `port` and `config`, and `report`.
+    """The running job: its `device`, `index`, `seed`, `dir`, `port`, `config` and `board`, with
+    `report`, `resume` and `fetch`.
 
     It works outside a job too, so that a function can be tried alone.
     """

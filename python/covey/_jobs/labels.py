@@ -18,7 +18,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
         if not isinstance(value, np.generic):
             return f"{type(value).__name__}{list(value.shape)}"
@@ -33,11 +33,11 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return value[:_LONGEST_TEXT]
     if isinstance(value, (list, tuple)):
         is_short = len(value) <= 16 and depth < 2
-        return [_plain(x, depth + 1) for x in value] if is_short else f"{len(value)} values"
+        return [plain(x, depth + 1) for x in value] if is_short else f"{len(value)} values"
     if isinstance(value, Mapping):
         is_short = len(value) <= _MOST_NAMES and depth < 3
         if is_short:
-            return {str(name): _plain(inner, depth + 1) for name, inner in value.items()}
+            return {str(name): plain(inner, depth + 1) for name, inner in value.items()}
         return f"{len(value)} names"
     if callable(value) or not any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return name_of(value)
@@ -50,9 +50,9 @@ _REPR.maxother = _LONGEST_TEXT
 
 def describe(item: Any) -> tuple[str, str]:
     """A label, and a JSON object."""
-    plain = _plain(item)
-    if isinstance(plain, dict):
-        label = " ".join(f"{name}={value}" for name, value in plain.items())
+    shown = plain(item)
+    if isinstance(shown, dict):
+        label = " ".join(f"{name}={value}" for name, value in shown.items())
     else:
-        label, plain = str(plain), {"item": plain}
-    return label[:_LONGEST_TEXT], json.dumps(plain)
+        label, shown = str(shown), {"item": shown}
+    return label[:_LONGEST_TEXT], json.dumps(shown)

@@ -1,7 +1,9 @@
 """covey.map."""
 
 import contextlib
+import copy
 import itertools
+import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +14,19 @@ from covey._jobs import labels, native, wire
 from covey._jobs.cargo import Arena
 from covey._jobs.context import Context
 from covey._jobs.fingerprint import Fingerprints
-from covey._jobs.results import Failure, JobsFailed, Results, describe_failures, read_report
+from covey._jobs.results import (
+    Failure,
+    JobsFailed,
+    Results,
+    Stopped,
+    describe_failures,
+    read_report,
+)
 from covey._jobs.run import GRACE_MILLISECONDS, Ending, Run, pack_options
 from covey._jobs.server import current_server
-from covey._jobs.shipping import ship
+from covey._jobs.shipping import Governed, ship
+from covey._population import lineage
+from covey._population.policies import PBT, Policy, check_policy, space_of
 from covey._progress import new_bar, shows_bar
 
 T = TypeVar("T")
@@ -38,7 +49,7 @@ def map(
     seed: int | None = None,
     dir: str | os.PathLike[str] | None = None,
     errors: Literal["raise", "return"] = "raise",
-    policy: None = None,
+    policy: Policy | None = None,
     backend: None = None,
     progress: bool | None = None,
 ) -> Results:
@@ -56,6 +67,7 @@ def map(
         dir: keeps logs and results; the same call again skips the jobs that are done.
         errors: "raise" raises JobsFailed once every job has had its chance; "return" puts a
             Failure in the list.
+        policy: covey.PBT, ASHA or EarlyStopping, which act when a job calls `report`.
         progress: whether to show a bar; by default on a terminal and in a notebook.
     """
     _check(fn, errors, policy, backend, dir)
@@ -68,12 +80,15 @@ def map(
         retries=retries,
         timeout=timeout,
         seed=seed,
+        **(policy._options() if policy else {}),
     )
     configs = _listed(items)
     if not configs:
         return Results()
+    if isinstance(policy, PBT):
+        _check_members(configs)
     current_server()  # to import PyTorch while the function is pickled
-    call = _Call(fn, configs, None if dir is None else os.path.abspath(dir))
+    call = _Call(fn, configs, None if dir is None else os.path.abspath(dir), policy)
     with contextlib.closing(Run(options, call.folder, call.fingerprint, asks_first=False)) as run:
         call.submit(run)
         call.follow(run, shows_bar(progress))
@@ -89,11 +104,22 @@ def _check(fn: Any, errors: Any, policy: Any, backend: Any, folder: Any) -> None
         raise TypeError(f"map takes a function and then the items, not a {type(fn).__name__}")
     if errors not in ("raise", "return"):
         raise ValueError(f'errors must be "raise" or "return", not {errors!r}')
-    for name, value in (("policy", policy), ("backend", backend)):
-        if value is not None:
-            raise NotImplementedError(f"this version of covey has no {name} for jobs")
+    check_policy(policy)
+    if backend is not None:
+        raise NotImplementedError("this version of covey has no backend for jobs")
     if folder is not None and (not os.fspath(folder) or "\0" in os.fsdecode(folder)):
         raise ValueError(f"dir must name a folder, not {folder!r}")
+
+
+def _check_members(items: list[Any]) -> None:
+    if len(items) < 2:
+        raise ValueError("PBT needs at least two items")
+    for index, item in enumerate(items):
+        if not isinstance(item, dict):
+            raise TypeError(
+                f"PBT changes a job's item, so that must be a dict, but items[{index}] is a "
+                f"{type(item).__name__}"
+            )
 
 
 def _listed(items: Iterable[Any]) -> list[Any]:
@@ -109,20 +135,32 @@ def _listed(items: Iterable[Any]) -> list[Any]:
 
 
 class _Call:
-    def __init__(self, fn: Callable[[Any], Any], configs: list[Any], folder: str | None) -> None:
+    def __init__(
+        self,
+        fn: Callable[[Any], Any],
+        configs: list[Any],
+        folder: str | None,
+        policy: Policy | None,
+    ) -> None:
         self.folder = folder
+        self._space = space_of(policy)
         self.results = Results([_NOT_RUN] * len(configs))
         self.results.configs = configs
         self.results.reports = [[] for _ in configs]
         self.failed: set[int] = set()
         self._ended = 0
         self._running: set[int] = set()
+        self._last: dict[int, tuple[bytes, bytes]] = {}  # report of each job that runs
         self._name = labels.name_of(fn)
         self._arena = Arena(is_frozen=True)
         self._held: list[Any] = []
-        self._function = ship(fn, self._name, self._arena, self._held)
+        shipped = Governed(fn, policy) if policy else fn
+        self._function = ship(shipped, self._name, self._arena, self._held)
         self._fingerprints = Fingerprints()
         self.fingerprint = self._fingerprints.of_function(fn) if folder else ""
+        if folder and policy:
+            digest = self._fingerprints.of_item(policy._description())
+            self.fingerprint += f"\n{digest.hex()} the policy"
         context = Context.capture(fn, self._fingerprints.late_imports)
         self._context = ship(context, "the context", self._arena, self._held)
 
@@ -157,6 +195,7 @@ class _Call:
                     self._listen(run, bar)
             raise
         finally:
+            self._trace_lineage(run.lineage)
             if bar is not None:
                 bar.close()
 
@@ -178,21 +217,51 @@ class _Call:
             self._running.add(index)
             reports.clear()
         elif verb == "report":
-            reports.append(read_report(*fields))
+            self._add_reports(index, [(fields[0], fields[1])])
+        elif verb == "resumed":
+            reports.clear()
+            self._add_reports(index, wire.pairs(fields[0]))
         elif verb == "requeued":
             self._running.discard(index)
         elif verb == "skipped":
-            reports += itertools.starmap(read_report, wire.pairs(fields[1]))
-            self._finish(index, run.load(fields[0]))
+            self._add_reports(index, wire.pairs(fields[2]))
+            self._finish(index, run.load(fields[0], fields[1]))
         elif verb == "ended":
             self._finish(index, run.ending(fields))
 
+    def _add_reports(self, index: int, reports: Iterable[tuple[bytes, bytes]]) -> None:
+        for report in reports:
+            self.results.reports[index].append(read_report(*report))
+            self._last[index] = report
+
     def _finish(self, index: int, ending: Ending) -> None:
         self.results[index] = ending.value
+        step, metrics = self._last.pop(index, (b"", b""))
+        if ending.was_stopped:
+            count = len(self.results.reports[index])
+            self.results[index] = Stopped(
+                read_report(b"", metrics), int(step or count), ending.value
+            )
         self._running.discard(index)
         self._ended += 1
         if ending.failed:
             self.failed.add(index)
+
+    def _trace_lineage(self, copies: bytes) -> None:
+        results, space = self.results, self._space
+        if space:
+            results._origins = [
+                {k: item[k] for k in space if k in item} for item in results.configs
+            ]
+        for packed in wire.unpack(copies):
+            *numbers, changes = wire.unpack(packed)
+            index, step, donor, donor_step = (int(number) for number in numbers)
+            config = lineage.decode(json.loads(changes), space)
+            results.lineage.append(
+                lineage.Copy(step, index, None if donor < 0 else donor, donor_step, config)
+            )
+            results.configs[index] = copy.copy(results.configs[index])  # which is the caller's
+            results.configs[index].update(config)
 
     def _draw(self, run: Run, bar: Any) -> None:
         notes = [f"{len(self._running)} running"]

@@ -1,5 +1,6 @@
-"""The declarations of src/jobs/private.h."""
+"""The declarations of src/jobs/private.h and src/population/population.h."""
 
+import enum
 from ctypes import (
     POINTER,
     Structure,
@@ -25,6 +26,27 @@ class Card(Structure):
     _fields_ = (("speed", c_double), ("room", c_double), ("cost", c_double))
 
 
+PolicyKind = enum.IntEnum("PolicyKind", "NO_POLICY PBT ASHA EARLY_STOPPING", start=0)
+Action = enum.IntEnum("Action", "GO_ON KEEP_AS_BEST STOP COPY", start=0)
+
+
+class Policy(Structure):
+    _fields_ = (
+        ("kind", c_int),
+        ("maximizes", c_bool),
+        ("fraction", c_double),
+        *((name, c_int64) for name in ("every", "grace", "reduction", "patience")),
+    )
+
+
+class Verdict(Structure):
+    _fields_ = (
+        ("action", c_int),
+        ("donor", c_int),
+        *((name, c_int64) for name in ("donor_step", "age", "state")),
+    )
+
+
 lib = load(
     "libcovey_jobs.so",
     {
@@ -38,6 +60,13 @@ lib = load(
         "segment_holds": (c_bool, c_int, c_int64, c_void_p, c_int64),
         "range_check": (c_int, c_int, c_double, c_double),
         "range_draw": (c_double, c_int, c_double, c_double, c_uint64, c_char_p, c_int64),
+        "range_explore": (c_double, c_int, *[c_double] * 3, c_uint64, c_char_p, c_int64),
+        "policy_check": (c_int, POINTER(Policy)),
+        "board_create": (c_int, POINTER(c_void_p), POINTER(Policy), c_int, c_uint64),
+        "board_destroy": (None, c_void_p),
+        "board_post": (c_int, c_void_p, c_int, c_double, c_int64),
+        "board_judge": (None, POINTER(Verdict), c_void_p, c_int),
+        "board_prune": (None, c_void_p, c_void_p, c_void_p),
         "words_read": (None, c_void_p, c_void_p, c_int64),
         "words_hold": (c_bool, c_void_p, c_void_p, c_int64),
         "spread": (c_int, POINTER(c_int), POINTER(Load), c_int, POINTER(Card), c_int),

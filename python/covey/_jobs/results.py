@@ -7,20 +7,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey._jobs import wire
+from covey._population import lineage
+from covey._population.lineage import Copy, Values
 
 _FAILURES_LISTED = 10
 _LOG_LINES = 20
+
+# The one key of a stopped job's stored result.
+STOPPED = "covey.stopped"
 
 Report = dict[str, Any]
 
 
 class Results(list[Any]):
-    """The jobs' results in the order of their items, with `configs` and `reports` in the same."""
+    """The jobs' results in the order of their items, with `configs` and `reports` in the same.
+
+    Under PBT, `configs` has the values that the jobs ended with, and `lineage` who copied whom.
+    """
 
     def __init__(self, values: Iterable[Any] = ()) -> None:
         super().__init__(values)
         self.configs: list[Any] = []
         self.reports: list[list[Report]] = []
+        self.lineage: list[Copy] = []
+        self._origins: list[Values] = []
+
+    def schedule(self, index: int) -> list[tuple[int, Values]]:
+        """Under PBT, each set of values that this job's weights trained with, from which step."""
+        return lineage.schedule(self.lineage, self._origins or [{}] * len(self), index)
 
 
 def read_report(step: bytes, metrics: bytes) -> Report:
@@ -41,6 +55,18 @@ class Failure:
 
     def __str__(self) -> str:
         return self.message
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """Stands for the result of a job that the policy stopped, with its last report.
+
+    Under EarlyStopping, `state` has a `state_dict` for each name that the job reported.
+    """
+
+    metrics: dict[str, Any]
+    step: int
+    state: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
 
 def account_of(failure: Failure) -> str:

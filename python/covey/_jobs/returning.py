@@ -1,4 +1,4 @@
-"""How a result travels from a job to its owner: as a file of torch.save."""
+"""How a result or a state travels from a job: as a file of torch.save."""
 
 import contextlib
 import io
@@ -78,33 +78,44 @@ def _write(value: Any, file: Any, is_durable: bool = False) -> None:
     torch.save(value, file, pickle_module=module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
 
 
-def _write_result(value: Any, file: Any, is_durable: bool) -> None:
+def _write_to_disk(value: Any, file: Any, what: str, is_durable: bool) -> None:
     sink = _Sink(file)
     try:
         _write(value, sink, is_durable)
     except Exception as error:
-        cause = explain(value, "the result", lambda part: _write(part, io.BytesIO()))
-        raise TypeError(f"cannot return from the job: {cause}") from error
+        cause = explain(value, f"the {what}", lambda part: _write(part, io.BytesIO()))
+        verb = "return" if what == "result" else "publish"
+        raise TypeError(f"cannot {verb} from the job: {cause}") from error
     if sink.error:
         raise sink.error
 
 
-def save(value: Any, path: str, is_durable: bool) -> int:
-    """Gives the file's size."""
+def _save(value: Any, path: str, what: str, is_durable: bool, syncs: bool) -> int:
     try:
         # A killed attempt may still have the old file open.
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
         with open(path, "wb") as file:
-            _write_result(value, file, is_durable)
+            _write_to_disk(value, file, what, is_durable)
             file.flush()
-            if is_durable:
+            if syncs:
                 os.fsync(file.fileno())
             return file.tell()
-    except OSError as error:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             os.unlink(path)
-        raise CannotSave(f"cannot write the result {path}: {error.strerror}") from error
+        if isinstance(error, OSError):
+            raise CannotSave(f"cannot write the {what} {path}: {error.strerror}") from error
+        raise
+
+
+def save(value: Any, path: str, is_durable: bool) -> int:
+    """Gives the file's size."""
+    return _save(value, path, "result", is_durable, syncs=is_durable)
+
+
+def save_state(value: Any, path: str) -> None:
+    _save(value, path, "state", is_durable=True, syncs=False)
 
 
 def load(path: str) -> Any:

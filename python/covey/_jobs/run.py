@@ -20,7 +20,7 @@ from typing import Any
 
 from covey._interrupt import Interrupts
 from covey._jobs import labels, returning, wire
-from covey._jobs.results import Failure
+from covey._jobs.results import STOPPED, Failure
 from covey._jobs.server import current_server
 from covey._jobs.shipping import Parcel
 from covey._library import built_file, error_for
@@ -55,6 +55,7 @@ class Ending:
     value: Any
     failed: bool = False
     pickled_exception: bytes = b""
+    was_stopped: bool = False  # by the policy, and then the value is its state
 
 
 _open_runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
@@ -71,6 +72,7 @@ class Run:
         self.waiting = ""
         self.halt: Exception | None = None
         self.is_over = False
+        self.lineage = b""
         ours, theirs = socket.socketpair()
         self._channel = wire.Channel(ours)
         server = self._server.socket.fileno()
@@ -136,6 +138,8 @@ class Run:
                 logger.warning("covey: %s", wire.text(fields[1]))
             elif verb == "waiting":
                 self._note_wait(wire.text(fields[1]), bool(int(fields[2])))
+            elif verb == "lineage":
+                self.lineage = fields[1]
             elif verb == "closed":
                 self._note_end(wire.text(fields[2]))
             else:
@@ -164,8 +168,10 @@ class Run:
             cause = f"{cause}\n{self._server.last_words()}".strip()
         self.halt = RuntimeError(cause)
 
-    def load(self, job_id: bytes) -> Ending:
+    def load(self, job_id: bytes, state: bytes) -> Ending:
         path = os.path.join(self.folder, "results", f"{int(job_id)}.pt")
+        if state == b"stopped" and not os.path.exists(path):
+            return Ending(None, was_stopped=True)
         try:
             value = returning.load(path)
         except Exception as error:
@@ -174,12 +180,14 @@ class Run:
             return Ending(Failure(message, traceback.format_exc()), failed=True)
         if self._is_temporary:
             os.unlink(path)
+        if state == b"stopped":
+            return Ending(value.get(STOPPED) if type(value) is dict else None, was_stopped=True)
         return Ending(value)
 
     def ending(self, fields: list[bytes]) -> Ending:
         job_id, state, message, tail, details = fields
-        if state == b"done":
-            return self.load(job_id)
+        if state in (b"done", b"stopped"):
+            return self.load(job_id, state)
         if state == b"failed":
             self.send("keep")
         trace, exception = wire.unpack(details) if details else (b"", b"")

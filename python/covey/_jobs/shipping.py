@@ -36,6 +36,14 @@ class Call:
 
 
 @dataclass
+class Governed:
+    """Stands in place of a function, so that the items share objects with its policy too."""
+
+    function: Any
+    policy: Any
+
+
+@dataclass
 class Shipment:
     parcel: Parcel
     cargo: Cargo

@@ -12,7 +12,7 @@ enum {
     BRIEF_MILLISECONDS = 200
 };
 
-static const char SCHEMA[] =
+static const char FORMAT_1[] =
     "CREATE TABLE run (kind TEXT NOT NULL, function TEXT NOT NULL, seed INTEGER NOT NULL,"
     " waiting TEXT);"
     "CREATE TABLE jobs (id INTEGER PRIMARY KEY, key BLOB NOT NULL, position INTEGER,"
@@ -24,6 +24,19 @@ static const char SCHEMA[] =
     "CREATE TABLE reports (job INTEGER NOT NULL, number INTEGER NOT NULL, step INTEGER,"
     " name TEXT NOT NULL, value TEXT NOT NULL);"
     "CREATE INDEX reports_by_job ON reports (job);";
+
+static const char FORMAT_2[] =
+    "ALTER TABLE jobs ADD COLUMN latest_config TEXT;"
+    "DROP INDEX reports_by_job;"
+    "CREATE INDEX reports_by_job ON reports (job, number);"
+    "CREATE TABLE steps (job INTEGER NOT NULL, step INTEGER NOT NULL, report INTEGER NOT NULL,"
+    " score REAL, state INTEGER, PRIMARY KEY (job, step)) WITHOUT ROWID;"
+    "CREATE TABLE lineage (job INTEGER NOT NULL, step INTEGER NOT NULL, donor INTEGER NOT NULL,"
+    " donor_step INTEGER NOT NULL, age INTEGER NOT NULL, state INTEGER NOT NULL,"
+    " config TEXT NOT NULL, UNIQUE (job, step));";
+
+/* Each makes its format from the one before. Readers need only what the first has. */
+static const char *const UPGRADES[RUN_FORMAT] = {FORMAT_1, FORMAT_2};
 
 static bool check(database *d, int status)
 {
@@ -108,18 +121,21 @@ static int64_t single_number(database *d, const char *sql)
     return number;
 }
 
-static void prepare_to_write(database *d, const char *folder, bool is_new)
+static void prepare_to_write(database *d, const char *folder, int64_t format)
 {
     /* A write-ahead log needs shared memory, which two hosts do not have. */
     database_execute(d, folder_is_local(folder)
                             ? "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
                             : "PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL;"
                               " PRAGMA cache_spill = OFF");
-    if (!is_new)
+    if (format == RUN_FORMAT)
         return;
     text sql = {0};
-    text_format(&sql, "BEGIN; %s PRAGMA application_id = %d; PRAGMA user_version = %d; COMMIT",
-                SCHEMA, APPLICATION_ID, RUN_FORMAT);
+    text_add_string(&sql, "BEGIN;");
+    for (; format < RUN_FORMAT; format++)
+        text_add_string(&sql, UPGRADES[format]);
+    text_format(&sql, "PRAGMA application_id = %d; PRAGMA user_version = %d; COMMIT",
+                APPLICATION_ID, RUN_FORMAT);
     database_execute(d, text_string(&sql));
     text_free(&sql);
 }
@@ -140,7 +156,7 @@ covey_status database_open(database *d, const char *folder, bool is_writer)
     int64_t format = single_number(d, "PRAGMA user_version");
     if (*d->failure)
         return FAIL(COVEY_SYSTEM, "%s", d->failure);
-    if (is_new ? !is_writer : application != APPLICATION_ID)
+    if (is_new ? !is_writer : application != APPLICATION_ID || format < 1)
         return FAIL(COVEY_INVALID, "%.200s is not the record of a covey run", d->path);
     if (format > RUN_FORMAT)
         return FAIL(COVEY_INVALID,
@@ -148,7 +164,7 @@ covey_status database_open(database *d, const char *folder, bool is_writer)
                     (int)format, RUN_FORMAT);
     d->is_writer = is_writer;
     if (is_writer)
-        prepare_to_write(d, folder, is_new);
+        prepare_to_write(d, folder, is_new ? 0 : format);
     return *d->failure ? FAIL(COVEY_SYSTEM, "%s", d->failure) : COVEY_OK;
 }
 

@@ -7,7 +7,7 @@
 
 #include <sqlite3.h>
 
-enum { RUN_FORMAT = 1 };
+enum { RUN_FORMAT = 2 };
 
 typedef struct prepared {
     const char *sql;

@@ -5,6 +5,10 @@
 #include "jobs/common/units.h"
 #include "jobs/placement.h"
 
+#include <stdlib.h>
+
+enum { DEFAULT_GRACE = 1, DEFAULT_REDUCTION = 4, MOST_STEPS = 1000 * 1000 * 1000 };
+
 options default_options(void)
 {
     return (options){.gpus = UNKNOWN, .seed = UNKNOWN};
@@ -25,15 +29,44 @@ static covey_status set_gpu_memory(options *o, const char *value)
     return COVEY_OK;
 }
 
+static covey_status set_policy(options *o, const char *value)
+{
+    o->policy.kind = equal(value, "pbt")              ? COVEY_PBT
+                     : equal(value, "asha")           ? COVEY_ASHA
+                     : equal(value, "early-stopping") ? COVEY_EARLY_STOPPING
+                                                      : COVEY_NO_POLICY;
+    return o->policy.kind
+               ? COVEY_OK
+               : FAIL(COVEY_INVALID, "must be asha or early-stopping, not \"%.40s\"", value);
+}
+
+static covey_status set_ranked_metric(options *o, const char *value, bool maximizes)
+{
+    if (*o->ranked_metric)
+        return FAIL(COVEY_INVALID, "names a second metric, and a policy ranks by one");
+    if (!*value || strlen(value) >= sizeof o->ranked_metric)
+        return FAIL(COVEY_INVALID, "needs the name of a metric, of up to 255 bytes");
+    memcpy(o->ranked_metric, value, strlen(value) + 1);
+    o->policy.maximizes = maximizes;
+    return COVEY_OK;
+}
+
 covey_status options_set(options *o, const char *name, const char *value)
 {
     const struct {
         const char *name;
         int64_t *count, low, high;
     } counts[] = {
-        {"gpus", &o->gpus, 0, MAX_CARDS},  {"jobs_per_gpu", &o->jobs_per_gpu, 1, CONCURRENCY_LIMIT},
-        {"cpus", &o->cpus, 1, 1 << 16},    {"max_jobs", &o->max_jobs, 1, CONCURRENCY_LIMIT},
-        {"retries", &o->retries, 0, 1000}, {"seed", &o->seed, 0, INT64_MAX},
+        {"gpus", &o->gpus, 0, MAX_CARDS},
+        {"jobs_per_gpu", &o->jobs_per_gpu, 1, CONCURRENCY_LIMIT},
+        {"cpus", &o->cpus, 1, 1 << 16},
+        {"max_jobs", &o->max_jobs, 1, CONCURRENCY_LIMIT},
+        {"retries", &o->retries, 0, 1000},
+        {"seed", &o->seed, 0, INT64_MAX},
+        {"every", &o->policy.every, 1, MOST_STEPS},
+        {"grace", &o->policy.grace, 1, MOST_STEPS},
+        {"reduction", &o->policy.reduction, 2, MOST_STEPS},
+        {"patience", &o->policy.patience, 1, MOST_STEPS},
     };
     if (equal(name, "gpus") && starts_with(value, "0."))
         return FAIL(COVEY_INVALID, "must be a whole number; to share a GPU, give a job's GPU "
@@ -45,5 +78,27 @@ covey_status options_set(options *o, const char *name, const char *value)
         return set_gpu_memory(o, value);
     if (equal(name, "timeout"))
         return parse_duration(&o->timeout, value);
-    return FAIL(COVEY_INVALID, "is not an option");
+    if (equal(name, "policy"))
+        return set_policy(o, value);
+    if (equal(name, "maximize") || equal(name, "minimize"))
+        return set_ranked_metric(o, value, equal(name, "maximize"));
+    if (!equal(name, "fraction"))
+        return FAIL(COVEY_INVALID, "is not an option");
+    o->policy.fraction = strtod(value, NULL);
+    return COVEY_OK;
+}
+
+covey_status options_finish(options *o)
+{
+    covey_policy *p = &o->policy;
+    if (p->kind != COVEY_ASHA && (p->grace || p->reduction))
+        return FAIL(COVEY_INVALID, "--grace and --reduction go with --policy asha");
+    if ((p->kind == COVEY_EARLY_STOPPING) != (p->patience > 0))
+        return FAIL(COVEY_INVALID, "--patience and --policy early-stopping go together");
+    if ((p->kind != COVEY_NO_POLICY) != (*o->ranked_metric != '\0'))
+        return FAIL(COVEY_INVALID,
+                    "--policy goes together with --maximize NAME or --minimize NAME");
+    p->grace = p->grace ? p->grace : DEFAULT_GRACE;
+    p->reduction = p->reduction ? p->reduction : DEFAULT_REDUCTION;
+    return p->kind ? covey_policy_check(p) : COVEY_OK;
 }

@@ -1,7 +1,7 @@
 /* What a run asks for each job: the options of covey.map, and the flags of `covey run`. */
 #pragma once
 
-#include "covey.h"
+#include "population/population.h"
 
 enum { JOB_LIMIT = 1000 * 1000, COMMAND_LIMIT = 100 * 1000, CONCURRENCY_LIMIT = 4096 };
 
@@ -11,8 +11,12 @@ typedef struct options {
     int64_t gpu_memory, jobs_per_gpu, cpus, max_jobs, retries;
     bool measures_memory;
     double timeout;
+    covey_policy policy;
+    char ranked_metric[256];
 } options;
 
 options default_options(void);
 /* The error continues a sentence that begins with the option's name. */
 covey_status options_set(options *o, const char *name, const char *value);
+/* Once all are set: checks that those of the policy go together, and fills in its defaults. */
+covey_status options_finish(options *o);

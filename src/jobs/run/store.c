@@ -66,10 +66,14 @@ covey_status store_open(store *s, const char *folder, const char *kind, const ch
     sqlite3_stmt *run =
         database_query(d,
                        "SELECT kind, function, seed, (SELECT max(id) + 1 FROM jobs),"
-                       " EXISTS (SELECT 1 FROM jobs WHERE state = 'done') FROM run",
+                       " EXISTS (SELECT 1 FROM jobs WHERE state IN ('done', 'stopped'))"
+                       " FROM run",
                        NULL, 0);
+    bool has_changed = false;
     while (database_row(d, run)) {
         s->seed = sqlite3_column_int64(run, 2);
+        has_changed =
+            !equal(function, column_string(run, 1)) || (seed != UNKNOWN && seed != s->seed);
         s->next_id = sqlite3_column_int64(run, 3);
         if (sqlite3_column_int(run, 4))
             status = check_same_work(s, run, kind, function, seed);
@@ -77,6 +81,9 @@ covey_status store_open(store *s, const char *folder, const char *kind, const ch
     if (status)
         return status;
     s->seed = seed == UNKNOWN ? s->seed : seed;
+    /* No job may resume from other work, or be ranked against it. */
+    if (has_changed)
+        database_execute(d, "DELETE FROM steps; DELETE FROM lineage");
     database_execute(d, "DELETE FROM run;"
                         "UPDATE jobs SET position = NULL WHERE position IS NOT NULL;"
                         "UPDATE jobs SET state = 'interrupted' WHERE state = 'running'");
@@ -112,32 +119,35 @@ stored_job store_match(store *s, const job_identity *who, int position)
     database_begin(d);
     stored_job job = {.id = s->next_id};
     sqlite3_stmt *found = QUERY(d,
-                                "SELECT id, attempts, state = 'done', result_bytes FROM jobs"
+                                "SELECT id, attempts, state, result_bytes FROM jobs"
                                 " WHERE key = ? AND position IS NULL ORDER BY id LIMIT 1",
                                 SQL_BLOB(who->key));
     while (database_row(d, found)) {
+        const char *state = column_string(found, 2);
         job = (stored_job){sqlite3_column_int64(found, 0), sqlite3_column_int(found, 1),
-                           sqlite3_column_int(found, 2)};
-        if (job.is_done && sqlite3_column_type(found, 3) != SQLITE_NULL)
-            job.is_done = has_result(s, job.id, sqlite3_column_int64(found, 3));
+                           equal(state, "done")      ? "done"
+                           : equal(state, "stopped") ? "stopped"
+                                                     : NULL};
+        if (job.ending && sqlite3_column_type(found, 3) != SQLITE_NULL &&
+            !has_result(s, job.id, sqlite3_column_int64(found, 3)))
+            job.ending = NULL;
     }
     s->next_id += job.id == s->next_id;
     EXECUTE(d,
             "INSERT INTO jobs (id, key, position, label, command, config, seed, state)"
             " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
             " SET position = ?3, seed = ?7, state = ?8,"
-            " label = CASE ?8 WHEN 'done' THEN label ELSE ?4 END,"
-            " config = CASE ?8 WHEN 'done' THEN config ELSE ?6 END",
+            " label = CASE ?8 WHEN 'queued' THEN ?4 ELSE label END,"
+            " config = CASE ?8 WHEN 'queued' THEN ?6 ELSE config END",
             SQL_INTEGER(job.id), SQL_BLOB(who->key), SQL_INTEGER(position), SQL_TEXT(who->label),
             SQL_TEXT(who->command), SQL_TEXT(who->config), SQL_INTEGER(store_job_seed(s, job.id)),
-            SQL_TEXT(job.is_done ? "done" : "queued"));
+            SQL_TEXT(job.ending ? job.ending : "queued"));
     return job;
 }
 
 void store_started(store *s, int64_t id, const char *devices)
 {
     database_begin(&s->database);
-    EXECUTE(&s->database, "DELETE FROM reports WHERE job = ?", SQL_INTEGER(id));
     EXECUTE(&s->database,
             "UPDATE jobs SET state = 'running', attempts = attempts + 1, devices = ?, started = ?,"
             " ended = NULL, exit_code = NULL, signal = NULL, message = NULL, result_bytes = NULL"
@@ -176,9 +186,10 @@ void store_report(store *s, int64_t id, int64_t number, const char *step, field 
 
 void store_read_reports(text *reports, store *s, int64_t id)
 {
-    sqlite3_stmt *row = QUERY(
-        &s->database, "SELECT number, step, name, value FROM reports WHERE job = ? ORDER BY rowid",
-        SQL_INTEGER(id));
+    sqlite3_stmt *row =
+        QUERY(&s->database,
+              "SELECT number, step, name, value FROM reports WHERE job = ? ORDER BY number, rowid",
+              SQL_INTEGER(id));
     text metrics = {0};
     for (bool has_row = database_row(&s->database, row); has_row; text_cut(&metrics, 0)) {
         int64_t number = sqlite3_column_int64(row, 0);

@@ -21,7 +21,7 @@ int64_t store_job_seed(const store *s, int64_t id);
 typedef struct stored_job {
     int64_t id;
     int attempts;
-    bool is_done;
+    const char *ending; /* done or stopped; NULL if it has yet to run */
 } stored_job;
 
 typedef struct job_identity {
@@ -33,7 +33,7 @@ typedef struct job_identity {
 stored_job store_match(store *s, const job_identity *who, int position);
 
 typedef struct job_end {
-    const char *state; /* done, failed, cancelled, interrupted, or queued for another attempt */
+    const char *state; /* done, stopped, failed, cancelled, interrupted, or queued again */
     const char *message;
     int exit_code, signal; /* UNKNOWN and 0 where there is none */
     int64_t result_bytes;  /* or UNKNOWN */

@@ -79,18 +79,9 @@ void meet_deadline(supervisor *s, attempt *a)
     } else if (a->stopped) {
         abandon(s, a, "could not be killed");
     } else {
-        stop_attempt(s, a, a->outcome.kind ? LINGERED : TIMED_OUT, STOP_GRACE);
+        bool should_have_ended = a->outcome.kind || a->was_told_to_stop;
+        stop_attempt(s, a, should_have_ended ? LINGERED : TIMED_OUT, STOP_GRACE);
     }
-}
-
-void take_report(supervisor *s, attempt *a, field report)
-{
-    const char *step = take_string(&report);
-    field metrics = take_field(&report);
-    store_report(&s->store, job_of(s, a)->id, a->reports++, step, metrics);
-    SEND(&s->owner, STRING("report"), NUMBER(a->index), STRING(step), BYTES(metrics));
-    if (a->is_measured && a->reports == 1)
-        schedule_now(s);
 }
 
 void take_outcome(supervisor *s, attempt *a, field message)
@@ -159,7 +150,7 @@ void hear_keeper(supervisor *s, attempt *a)
         if (equal(verb, "ready")) {
             take_ready(s, a, message);
         } else if (equal(verb, "report")) {
-            take_report(s, a, message);
+            take_printed_report(s, a, message);
         } else if (equal(verb, "memory")) {
             a->host_use = take_number(&message);
             a->host_peak = max64(a->host_peak, a->host_use);

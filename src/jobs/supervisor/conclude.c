@@ -1,5 +1,6 @@
 /* Decides what the end of an attempt means: done, failed, or another try. */
 #include "base/arithmetic.h"
+#include "jobs/run/folder.h"
 #include "jobs/supervisor/state.h"
 
 #include <inttypes.h>
@@ -211,6 +212,30 @@ static void note_leftovers(supervisor *s, const attempt *a, text *message)
     s->warned_of_leftovers = true;
 }
 
+static bool was_stopped_by_policy(const attempt *a, const remains *r)
+{
+    if (!a->was_told_to_stop) /* a command may have ended before its lines were read */
+        return a->stopped == OUTDONE && r->was_stopped;
+    return a->outcome.kind == RETURNED || (a->outcome.kind != COULD_NOT_SAVE &&
+                                           a->stopped != INTERRUPTED && a->stopped != CANCELLED);
+}
+
+static void end_as_stopped(job_end *end, text *message, supervisor *s, const attempt *a)
+{
+    int64_t id = job_of(s, a)->id;
+    end->state = "stopped";
+    text_format(message, "stopped at step %" PRId64, a->steps);
+    text path = {0};
+    if (a->outcome.kind == RETURNED)
+        end->result_bytes = a->outcome.result_bytes;
+    else if (s->runs_python)
+        unlink(folder_job_path(&path, s->folder, JOB_RESULT, id));
+    if (a->outcome.kind == RAISED)
+        tell_owner(s, "job %" PRId64 " was stopped by the policy, and then raised %.200s", id,
+                   text_string(&a->outcome.message));
+    text_free(&path);
+}
+
 void conclude(supervisor *s, attempt *a, const remains *r)
 {
     text message = {0};
@@ -220,7 +245,10 @@ void conclude(supervisor *s, attempt *a, const remains *r)
     else if (!r->mishap)
         end.exit_code = WEXITSTATUS(r->status);
     field tail = r->tail;
-    if (has_succeeded(s, a, r)) {
+    if (was_stopped_by_policy(a, r)) {
+        end_as_stopped(&end, &message, s, a);
+        tail = NO_BYTES;
+    } else if (has_succeeded(s, a, r)) {
         end.state = "done";
         end.result_bytes = s->runs_python ? a->outcome.result_bytes : UNKNOWN;
         tail = NO_BYTES;
@@ -240,6 +268,7 @@ void conclude(supervisor *s, attempt *a, const remains *r)
             end.state = "queued";
     }
     end.message = text_string(&message);
+    end_member(s, a, equal(end.state, "done") || equal(end.state, "stopped"));
     if (equal(end.state, "queued"))
         requeue_job(s, a->index, &end);
     else

@@ -1,4 +1,5 @@
 /* What jobs and `covey cancel` ask on the control socket. */
+#include "jobs/run/standings.h"
 #include "jobs/supervisor/state.h"
 
 #include <inttypes.h>
@@ -33,29 +34,77 @@ static covey_status cancel(supervisor *s, field ids)
     return COVEY_OK;
 }
 
-static covey_status serve(supervisor *s, field message)
+static covey_status find_state(text *answer, supervisor *s, const attempt *a, field which)
+{
+    int64_t index =
+        *take_string(&(field){which.data, which.length}) ? take_number(&which) : a->index;
+    if (index < 0 || index >= s->jobs.count)
+        return FAIL(COVEY_INVALID, "there is no member %" PRId64 ": the run has %d", index,
+                    s->jobs.count);
+    s->population.is_board_read |= index != a->index;
+    published latest = {(int)index, s->jobs.items[index].latest_state};
+    text path = {0};
+    PACK(answer, STRING(state_path(&path, s, latest)));
+    text_free(&path);
+    return COVEY_OK;
+}
+
+static void share_layout(text *answer, text *first, field own)
+{
+    if (!first->length)
+        text_add(first, own.data, own.length);
+    PACK(answer, BYTES(field_of(first)));
+}
+
+static void pass_on_once(supervisor *s, const char *notice)
+{
+    if (strings_find(&s->population.notices, notice) >= 0)
+        return;
+    LIST_ADD(s->population.notices, copy_string(notice));
+    tell_owner(s, "%s", notice);
+}
+
+static covey_status serve(text *answer, supervisor *s, field message)
 {
     const char *verb = take_string(&message);
     if (equal(verb, "cancel"))
         return cancel(s, message);
     attempt *a = attempt_with(s, take_number(&message));
     if (!a)
-        return FAIL(COVEY_INVALID, "the job has ended");
+        return FAIL(COVEY_CANCELLED, "the job has ended");
     if (equal(verb, "report"))
-        take_report(s, a, message);
-    else if (equal(verb, "outcome"))
+        return take_report(answer, s, a, message);
+    if (equal(verb, "copied"))
+        return take_copy(s, a, message);
+    if (equal(verb, "resume"))
+        return resume_member(answer, s, a);
+    if (equal(verb, "fetch"))
+        return find_state(answer, s, a, message);
+    if (equal(verb, "board")) {
+        s->population.is_board_read = true;
+        store_read_board(answer, &s->store);
+    } else if (equal(verb, "layout")) {
+        share_layout(answer, &s->population.layout, take_field(&message));
+    } else if (equal(verb, "notice")) {
+        pass_on_once(s, take_string(&message));
+    } else if (equal(verb, "outcome")) {
         take_outcome(s, a, message);
-    else
-        return FAIL(COVEY_INVALID, "this run's covey does not know \"%.40s\"", verb);
+    } else {
+        return FAIL(COVEY_SYSTEM, "this run's covey does not know \"%.40s\"", verb);
+    }
     return COVEY_OK;
 }
 
 void hear_client(supervisor *s, channel *client)
 {
-    for (field message; channel_next(client, &message);) {
-        if (serve(s, message) == COVEY_OK)
-            SEND(client, STRING("ok"));
+    text answer = {0};
+    for (field message; channel_next(client, &message); text_cut(&answer, 0)) {
+        PACK(&answer, STRING("ok"));
+        covey_status status = serve(&answer, s, message);
+        if (status)
+            SEND(client, STRING("refused"), STRING(covey_last_error()), NUMBER(status));
         else
-            SEND(client, STRING("refused"), STRING(covey_last_error()));
+            PACK(&client->out, BYTES(field_of(&answer)));
     }
+    text_free(&answer);
 }

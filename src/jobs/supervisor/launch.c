@@ -208,6 +208,7 @@ void launch(supervisor *s, attempt *a)
         /* A new keeper's job is timed from when the keeper is ready. */
         if (s->options.timeout > 0 && a->keeper->is_ready)
             a->deadline = now() + s->options.timeout;
+        start_member(s, a);
         send_job(s, a, dir);
         announce_start(s, a);
     }

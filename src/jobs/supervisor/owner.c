@@ -31,7 +31,7 @@ static covey_status read_options(options *o, field given)
         if (options_set(o, name, take_string(&given)))
             return FAIL_WITHIN(COVEY_INVALID, "%s ", name);
     }
-    return COVEY_OK;
+    return options_finish(o);
 }
 
 /* A run inside a job divides that job's cores and GPU memory. */
@@ -112,7 +112,7 @@ static covey_status open_run(supervisor *s, field message)
     s->runs_python = equal(kind, "python");
     s->server = (int)take_number(&message);
     s->asks_first = take_number(&message);
-    s->is_temporary = take_number(&message);
+    s->is_temporary = s->population.is_throwaway = take_number(&message);
     covey_status status = read_options(&s->options, take_field(&message));
     field rules = take_field(&message);
     text_add(&s->metric_rules, rules.data, rules.length);
@@ -156,11 +156,12 @@ static void add_job(supervisor *s, field message)
     int index = s->jobs.count;
     stored_job stored = store_match(&s->store, &who, index);
     job added = {.state = JOB_OVER, .id = stored.id, .attempts = stored.attempts};
-    if (stored.is_done) {
+    if (stored.ending) {
         text reports = {0};
         store_read_reports(&reports, &s->store, stored.id);
-        SEND(&s->owner, STRING("skipped"), NUMBER(index), NUMBER(stored.id),
+        SEND(&s->owner, STRING("skipped"), NUMBER(index), NUMBER(stored.id), STRING(stored.ending),
              BYTES(field_of(&reports)));
+        s->population.finished++;
         text_free(&reports);
     } else {
         added.state = JOB_QUEUED;
@@ -189,6 +190,7 @@ static void obey(supervisor *s, const char *verb, field message)
     } else if (equal(verb, "go")) {
         s->is_going = true;
         s->workload = s->is_closed ? s->unfinished : INT32_MAX;
+        gather_population(s);
     } else if (equal(verb, "confirm")) {
         confirm(s, take_number(&message));
     } else if (equal(verb, "cancel")) {

@@ -14,7 +14,10 @@ void finish_job(supervisor *s, int index, const job_end *end, field tail, field 
          STRING(end->message), BYTES(tail), BYTES(details));
     free(j->payload);
     free(j->setback);
-    *j = (job){.state = JOB_OVER, .id = j->id};
+    *j = (job){.state = JOB_OVER,
+               .id = j->id,
+               .latest_state = j->latest_state,
+               .best_state = j->best_state};
     s->unfinished--;
     schedule_now(s);
 }

@@ -170,7 +170,7 @@ static void tend_attempts(supervisor *s)
             if (s->cards.list.items[a->seats.items[j].card].is_lost && a->phase == RUNNING)
                 stop_attempt(s, a, CARD_LOST, 0);
         if (a->phase == RUNNING)
-            learn_gpu_need(s, a, a->reports > 0);
+            learn_gpu_need(s, a, a->has_reported);
     }
 }
 

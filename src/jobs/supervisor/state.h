@@ -25,6 +25,8 @@ typedef struct job {
     portion portion;
     int64_t host_memory;
 
+    int64_t latest_state, best_state; /* that it has published; or 0 */
+
     int64_t since;           /* when it reached the head of the queue */
     card_set claim, shunned; /* that it waits for, and on which it met a fault */
 } job;
@@ -54,7 +56,8 @@ typedef enum stop_cause {
     CANCELLED,
     INTERRUPTED,
     CARD_LOST,
-    LINGERED
+    LINGERED,
+    OUTDONE
 } stop_cause;
 
 typedef struct attempt {
@@ -70,7 +73,13 @@ typedef struct attempt {
     int threads, port;
     bool is_measured, had_company, keeps_folder, lost_output;
 
-    int64_t reports, memory_kills;
+    int64_t reports, steps; /* the latter are the reports that count for the policy */
+    bool has_reported;
+    bool may_resume; /* an earlier attempt's reports still stand */
+    bool is_outdone, was_told_to_stop;
+    covey_verdict offer; /* whose state is not deleted until the job has copied it */
+
+    int64_t memory_kills;
     int64_t host_need, host_use, host_peak, gpu_peak;
     double peak_grew_at;
     double deadline; /* for whatever its phase waits for */
@@ -88,6 +97,21 @@ typedef struct survey {
 } survey;
 
 enum { RECENT_JOBS = 16 };
+
+typedef struct published {
+    int index;
+    int64_t name; /* 0 for no state */
+} published;
+
+typedef struct population {
+    covey_board *board; /* NULL without a policy */
+    LIST(published) released;
+    LIST(int) recently_finished;
+    int finished; /* done or stopped */
+    bool is_board_read, is_throwaway;
+    text layout; /* of the first job's state, which only jobs can read */
+    strings notices;
+} population;
 
 typedef struct supervisor {
     channel owner;
@@ -122,6 +146,7 @@ typedef struct supervisor {
     LIST(keeper_link *) idle_keepers;
     int64_t tokens, ended;
     int next_port;
+    population population;
 
     char waiting[MESSAGE_SIZE];
     double schedule_at, patience, sync_at;
@@ -181,11 +206,39 @@ void dismiss_keeper(keeper_link *keeper);
 
 /* attempt.c */
 void hear_keeper(supervisor *s, attempt *a);
-void take_report(supervisor *s, attempt *a, field report);
 void take_outcome(supervisor *s, attempt *a, field message);
 void stop_attempt(supervisor *s, attempt *a, stop_cause cause, double grace);
 void meet_deadline(supervisor *s, attempt *a);
 void free_attempt(attempt *a);
+
+/* reports.c */
+void take_printed_report(supervisor *s, attempt *a, field report);
+covey_status take_report(text *answer, supervisor *s, attempt *a, field report);
+covey_status take_copy(supervisor *s, attempt *a, field message);
+
+/* members.c */
+void gather_population(supervisor *s);
+void start_member(supervisor *s, attempt *a);
+/* Drops what earlier attempts reported, unless this one has resumed from them. */
+void start_afresh(supervisor *s, attempt *a);
+covey_status resume_member(text *answer, supervisor *s, attempt *a);
+void post_score(supervisor *s, int index, double score, int64_t state);
+void prune_states(supervisor *s);
+void end_member(supervisor *s, attempt *a, bool has_finished);
+void disband_population(supervisor *s);
+
+/* states.c */
+const char *state_path(text *path, const supervisor *s, published state); /* "" for no state */
+bool state_exists(const supervisor *s, published state);
+bool has_states(const supervisor *s);
+/* The next sweep deletes a released state, unless something else needs it. `owner` is `s`. */
+void release_state(void *owner, int index, int64_t name);
+void replace_state(supervisor *s, int index, int64_t *place, int64_t name);
+/* Only for a job that is not running, and so is writing none. */
+void release_all_states(supervisor *s, int index);
+/* Only when all is committed, so that the record never counts on a state that has gone. */
+void sweep_states(supervisor *s);
+void delete_all_states(supervisor *s);
 
 /* conclude.c */
 typedef struct remains {

@@ -118,6 +118,8 @@ static void record(supervisor *s)
         s->sync_at = fmin(s->sync_at, now() + SYNC_INTERVAL);
     if (*d->failure)
         halt(s, COVEY_SYSTEM, "%s", d->failure);
+    else if (!s->is_unsaved)
+        sweep_states(s);
 }
 
 static void react(supervisor *s)
@@ -151,6 +153,7 @@ static bool is_over(const supervisor *s)
 
 static void wind_up(supervisor *s)
 {
+    disband_population(s);
     for (int i = 0; i < s->idle_keepers.count; i++)
         dismiss_keeper(s->idle_keepers.items[i]);
     for (int i = 0; i < s->attempts.count; i++)

@@ -1,0 +1,117 @@
+"""What a policy costs a fleet and a job. Run it on an idle machine."""
+
+import argparse
+import cProfile
+import pstats
+import statistics
+import tempfile
+import time
+
+import torch
+from torch import nn
+
+import covey
+from peers import make_models
+from tables import table
+from workloads import WORKLOADS
+
+SPACE = {"lr": covey.loguniform(1e-3, 0.03)}
+STATE_BYTES = 10_000_000
+
+
+def fit_seconds(data: list, epochs: int, policy) -> float:
+    workload = WORKLOADS["lenet"]
+    models = make_models(workload, workload.models)
+    optimizers = [workload.optimizer(m.parameters(), **workload.options) for m in models]
+    fleet = covey.Fleet(models, optimizers, nn.CrossEntropyLoss(), engine="native")
+    start = time.perf_counter()
+    history = fleet.fit(data[0], epochs=epochs, validation=data[1], policy=policy, progress=False)
+    seconds = time.perf_counter() - start
+    if policy and len(history.lineage) != (epochs - 1) * workload.models // 4:
+        raise SystemExit("PBT did not make its copies")
+    return seconds
+
+
+def share_outside_steps(data: list, epochs: int, policy) -> float:
+    """Of a fit's time, all but the C engine's runs. The machine's drift hardly moves this."""
+    profile = cProfile.Profile()
+    seconds = profile.runcall(fit_seconds, data, epochs, policy)
+    functions = pstats.Stats(profile).stats.items()
+    in_engine = sum(
+        t[3] for (path, _, name), t in functions if (path[-8:], name) == ("_plan.py", "run")
+    )
+    if not in_engine:
+        raise SystemExit("the profile does not show the engine")
+    return 1 - in_engine / seconds
+
+
+def fleets(rows: int, epochs: int, repeats: int) -> None:
+    x, y = WORKLOADS["lenet"].data()
+    data = [(x[:rows], y[:rows]), (x[-rows // 10 :], y[-rows // 10 :])]
+    policies = {"without": None, "with PBT": covey.PBT(SPACE, metric="accuracy", mode="max")}
+    fit_seconds(data, 1, None)
+    times = {name: [] for name in policies}
+    for repeat in range(repeats):
+        for name in list(policies)[:: -1 if repeat % 2 else 1]:
+            times[name].append(fit_seconds(data, epochs, policies[name]))
+    table(f"20 LeNets, {epochs} epochs of {rows:,} rows", *policies, "added")
+    plain, ranked = map(statistics.median, times.values())
+    spreads = [(max(own) - min(own)) / 2 / statistics.median(own) for own in times.values()]
+    print(
+        f"| seconds | {plain:.2f} ±{spreads[0]:.0%} | {ranked:.2f} ±{spreads[1]:.0%} | {ranked / plain - 1:+.1%} |"
+    )
+    plain, ranked = (share_outside_steps(data, epochs, policy) for policy in policies.values())
+    print(f"| share outside the C engine | {plain:.2%} | {ranked:.2%} | {ranked - plain:+.2%} |")
+
+
+def time_reports(config: dict) -> list[tuple[bool, float]]:
+    job, state = covey.job(), None
+    if config["bytes"]:  # half of them are momentum
+        model = nn.Sequential(
+            *(nn.Linear(500, config["bytes"] // 40_000, False) for _ in range(10))
+        )
+        optimizer = torch.optim.SGD(model.parameters(), config["lr"], momentum=0.9)
+        sum(parameter.sum() for parameter in model.parameters()).backward()
+        optimizer.step()
+        state = {"model": model, "optimizer": optimizer}
+    times = []
+    for _ in range(config["reports"]):
+        start = time.perf_counter()
+        was_replaced = job.report({"score": -job.index}, state=state)
+        times.append((was_replaced, (time.perf_counter() - start) * 1e3))
+    return times
+
+
+def jobs(reports: int) -> None:
+    def row(name: str, times: list[tuple[bool, float]], replaced: bool = False) -> None:
+        own = sorted(taken for was_replaced, taken in times if was_replaced == replaced)
+        print(
+            f"| {name} | {len(own)} | {statistics.median(own):.2f} | {own[len(own) * 99 // 100]:.2f} |"
+        )
+
+    def run(size: int, count: int, members: int, policy) -> list:
+        items = [{"lr": 0.01, "bytes": size, "reports": count}] * members
+        with tempfile.TemporaryDirectory() as folder:
+            return covey.map(time_reports, items, gpus=0, max_jobs=1, policy=policy, dir=folder)
+
+    table("A job's report, ms", "count", "median", "99th percentile")
+    row("without state or policy", run(0, reports, 1, None)[0])
+    row("without state, under ASHA", run(0, reports, 1, covey.ASHA(metric="score", mode="max"))[0])
+    first, *later = run(STATE_BYTES, 16, 4, covey.PBT(SPACE, metric="score", mode="max"))
+    row("publishing 10 MB", first)
+    row("an exploit of 10 MB, with its publishing", [t for times in later for t in times], True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=8_000)
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--reports", type=int, default=5_000)
+    args = parser.parse_args()
+    fleets(args.rows, args.epochs, args.repeats)
+    jobs(args.reports)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Policies, and what fleets and jobs share to carry them out."""

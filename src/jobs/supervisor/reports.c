@@ -1,0 +1,150 @@
+/* Records a job's reports, and carries out what the run's policy makes of them. */
+#include "jobs/run/standings.h"
+#include "jobs/supervisor/state.h"
+
+#include <stdlib.h>
+
+/* For a job that is told to stop to run its `finally` blocks and save its state. */
+static const double TIME_TO_UNWIND = 30;
+
+static const char *value_of(field metrics, const char *wanted)
+{
+    while (metrics.length) {
+        const char *name = take_string(&metrics), *value = take_string(&metrics);
+        if (equal(name, wanted))
+            return value;
+    }
+    return NULL;
+}
+
+/* NaN where the JSON is no number; a tensor of one element is a list of one. */
+static double score_in(const char *json, bool *is_number)
+{
+    const char *start = json + strspn(json, "[");
+    char *end;
+    double score = strtod(start, &end);
+    *is_number = end != start && !end[strspn(end, "]")];
+    return *is_number ? score : NAN;
+}
+
+static covey_status check_metric(const supervisor *s, const attempt *a, field metrics)
+{
+    const char *wanted = s->options.ranked_metric, *value = value_of(metrics, wanted);
+    bool is_number = true;
+    if (value)
+        score_in(value, &is_number);
+    if (!is_number)
+        return FAIL(COVEY_INVALID, "the policy's metric %.80s must be one number, not %.80s",
+                    wanted, value);
+    if (value || a->steps || s->metric_rules.length)
+        return COVEY_OK;
+    text names = {0};
+    for (; metrics.length; take_field(&metrics))
+        text_format(&names, "%s%s", names.length ? ", " : "", take_string(&metrics));
+    error_set("the policy's metric is \"%.60s\", but the first report has only: %.180s", wanted,
+              text_string(&names));
+    text_free(&names);
+    return COVEY_INVALID;
+}
+
+/* `state` is 0 if the job published none. */
+static covey_action judge(supervisor *s, attempt *a, field metrics, int64_t state)
+{
+    covey_board *board = s->population.board;
+    const char *value = board ? value_of(metrics, s->options.ranked_metric) : "";
+    job *j = job_of(s, a);
+    if (!value || a->is_outdone) {
+        release_state(s, a->index, state);
+        return a->is_outdone ? COVEY_STOP : COVEY_GO_ON;
+    }
+    double score = score_in(value, &(bool){0});
+    a->steps++;
+    if (board || state)
+        store_step(&s->store, j->id,
+                   &(stored_step){a->steps, a->reports - 1, score, .state = state});
+    if (state)
+        replace_state(s, a->index, &j->latest_state, state);
+    if (!board)
+        return COVEY_GO_ON;
+    post_score(s, a->index, score, state);
+    covey_board_judge(&a->offer, board, a->index);
+    if (a->offer.action == COVEY_KEEP_AS_BEST)
+        replace_state(s, a->index, &j->best_state, state);
+    a->is_outdone = a->offer.action == COVEY_STOP;
+    prune_states(s);
+    return a->offer.action;
+}
+
+static void record_report(supervisor *s, attempt *a, const char *step, field metrics)
+{
+    store_report(&s->store, job_of(s, a)->id, a->reports++, step, metrics);
+    SEND(&s->owner, STRING("report"), NUMBER(a->index), STRING(step), BYTES(metrics));
+    if (a->is_measured && !a->has_reported)
+        schedule_now(s);
+    a->has_reported = true;
+}
+
+void take_printed_report(supervisor *s, attempt *a, field report)
+{
+    const char *step = take_string(&report);
+    field metrics = take_field(&report);
+    start_afresh(s, a);
+    record_report(s, a, step, metrics);
+    if (judge(s, a, metrics, 0) == COVEY_STOP && !a->was_told_to_stop)
+        stop_attempt(s, a, OUTDONE, STOP_GRACE);
+}
+
+static void tell_to_stop(text *answer, supervisor *s, attempt *a)
+{
+    text path = {0};
+    PACK(answer, STRING("stop"),
+         STRING(state_path(&path, s, (published){a->index, job_of(s, a)->best_state})));
+    text_free(&path);
+    if (!a->was_told_to_stop && !a->stopped)
+        a->deadline = now() + TIME_TO_UNWIND;
+    a->was_told_to_stop = true;
+}
+
+covey_status take_report(text *answer, supervisor *s, attempt *a, field report)
+{
+    const char *step = take_string(&report);
+    field metrics = take_field(&report);
+    int64_t state = take_number(&report);
+    const char *config = take_string(&report);
+    start_afresh(s, a);
+    if (s->population.board && check_metric(s, a, metrics)) {
+        release_state(s, a->index, state);
+        return COVEY_INVALID;
+    }
+    if (!a->was_told_to_stop)
+        record_report(s, a, step, metrics);
+    if (*config)
+        store_config(&s->store, job_of(s, a)->id, config);
+    a->offer = (covey_verdict){0};
+    covey_action action = judge(s, a, metrics, state);
+    text path = {0};
+    if (action == COVEY_STOP)
+        tell_to_stop(answer, s, a);
+    else if (action == COVEY_COPY)
+        PACK(answer, STRING("copy"),
+             STRING(state_path(&path, s, (published){a->offer.donor, a->offer.state})));
+    text_free(&path);
+    return COVEY_OK;
+}
+
+covey_status take_copy(supervisor *s, attempt *a, field message)
+{
+    if (a->offer.action != COVEY_COPY)
+        return FAIL(COVEY_INVALID, "under PBT, only one process of a job may report");
+    job *j = job_of(s, a);
+    stored_step step = {a->steps, .copied_age = a->offer.age};
+    step.copied_state = take_number(&message);
+    store_copy(&s->store, j->id, &step, s->jobs.items[a->offer.donor].id, a->offer.donor_step,
+               take_string(&message));
+    store_config(&s->store, j->id, take_string(&message));
+    replace_state(s, a->index, &j->latest_state, step.copied_state);
+    board_adopt(s->population.board, a->index, a->offer.age);
+    a->offer = (covey_verdict){0};
+    prune_states(s);
+    return COVEY_OK;
+}
