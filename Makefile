@@ -56,6 +56,7 @@ format: setup lint-packages
 bench: setup
 	$(BIN)/python bench/fleets.py
 	$(BIN)/python bench/jobs.py
+	$(BIN)/python bench/populations.py
 
 clean:
 	rm -rf build

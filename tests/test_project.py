@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import os
+import pickle
 import re
 import runpy
 import shutil
@@ -109,14 +110,48 @@ def test_the_lenets_reach_85_percent():
         ("ensemble.py --models 3 --epochs 4", r"ensemble: ([\d.]+)%", 85),
         ("folds.py --epochs 4", r"best: ([\d.]+)%", 92),
         ("federated.py --rounds 6", r"round 6: ([\d.]+)%", 85),
+        ("pbt_toy.py --seeds 2", r"Q = 0.390 and 0.390\n.* at least ([\d.]+)", 1.19),
+        ("pbt.py --members 4 --epochs 3 --rows 2000", r"^2 copies[^%]* ([\d.]+)%", 55),
         ("two_models.py", r"\[2, (\d+), 10\]\n.*\n(?:Prediction of member .: native.*\n){2}", 1000),
     ],
 )
 def test_an_example(line, result, least, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", line.split())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    runpy.run_path(str(ROOT / "examples" / sys.argv[0]))
+    runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
     assert float(re.search(result, capsys.readouterr().out)[1]) >= least
+
+
+def test_the_pbt_example_reads_both_versions_of_cifar_and_runs_as_jobs(tmp_path):
+    labels = torch.arange(40, dtype=torch.uint8) % 10
+    pixels = torch.randint(256, [40, 3072], dtype=torch.uint8)
+    for name in ("data_batch_1", "test_batch"):
+        for folder in ("binary", "python"):
+            (tmp_path / folder).mkdir(exist_ok=True)
+        torch.column_stack([labels, pixels]).numpy().tofile(tmp_path / f"binary/{name}.bin")
+        batch = {"labels": labels.tolist(), "data": pixels.numpy()}
+        (tmp_path / "python" / name).write_bytes(pickle.dumps(batch))
+    example = ROOT / "examples/pbt.py"
+    for folder in ("binary", "python"):
+        x, y = runpy.run_path(str(example))["cifar"](tmp_path / folder, "test_batch")
+        assert torch.equal(((x * 0.252 + 0.473) * 255).round().flatten(1).byte(), pixels)
+        assert y.tolist() == labels.tolist()
+    options = ["--cifar", tmp_path / "binary", "--jobs", "--members=4", "--epochs=2"]
+    assert re.match("[1-9] copies were made", run(sys.executable, example, *options))
+
+
+@pytest.mark.parametrize(
+    ("line", "rows"),
+    [
+        ("populations.py --rows 64 --epochs 2 --repeats 1 --reports 5", 6),
+        ("search.py --seeds 1 --members 4 --epochs 2 --rows 64", 5),
+    ],
+)
+def test_the_benchmarks_of_populations_run(line, rows, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", line.split())
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    runpy.run_path(str(ROOT / "bench" / sys.argv[0]), run_name="__main__")
+    assert len(re.findall(r"^\| .*\d%? \|$", capsys.readouterr().out, re.MULTILINE)) == rows
 
 
 def test_the_list_of_ops_is_current():

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from covey._interrupt import Interrupts
 from covey._member import Member
 from covey._messages import blaming
-from covey._population.fleets import Record, Standing
+from covey._population.fleets import Record, Standing, plain_attributes
 from covey._population.states import put
 
 FORMAT = "covey.fleet"
@@ -81,6 +81,9 @@ def save(members: Sequence[Member], path: Path) -> None:
         records.append(_encode(record, str(number), tensors))
     metadata = {"format": FORMAT, "version": "1", "members": json.dumps(records)}
     if population := Standing.of(members):
+        for member, attribute, values, key in plain_attributes(members, population):
+            with blaming(member):
+                values[key] = attribute.read()
         metadata["version"] = "2"
         metadata["population"] = json.dumps(_encode(population, "population", tensors))
     contents = safetensors.torch.save(tensors, metadata)
@@ -165,6 +168,11 @@ def load(members: Sequence[Member], path: Path, fleet: Sequence[Member]) -> None
                 rollback.callback(put, part, copy.deepcopy(part.state_dict()))
                 with blaming(member):
                     put(part, record[name])
+        varied = plain_attributes(members, population) if population else ()
+        for member, attribute, values, key in varied:
+            with blaming(member):
+                rollback.callback(attribute.write, attribute.read())
+                attribute.write(values[key])
         rollback.pop_all()
         # A member that is loaded from its neighbour's file must not repeat its dropout.
         taken = {(other.seed, other.stream) for other in set(fleet) - set(members)}
@@ -176,4 +184,4 @@ def load(members: Sequence[Member], path: Path, fleet: Sequence[Member]) -> None
             taken.add((member.seed, member.stream))
         Standing.drop(members)
         if population:
-            Standing(members, population)
+            Standing(members, population, is_loaded=True)

@@ -132,6 +132,8 @@ class Fit:
         if not self._drop_stopped():
             warn("the policy has stopped every member; a fit without it lets them train again")
             return
+        if population:
+            population.restore_choices()
         self._routing.vet(self._sources)
         if self._validation is None:
             _require_metrics(self._active, ["loss"])

@@ -14,6 +14,7 @@ foreach(source ${tests})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 target_link_libraries(test_placement PRIVATE command_parts)
+target_link_libraries(test_population PRIVATE command_parts)
 
 add_library(fuzz_objects OBJECT fuzz_parsers.c)
 target_link_libraries(fuzz_objects PUBLIC command_parts)

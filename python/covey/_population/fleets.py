@@ -1,7 +1,7 @@
 """A policy at work on a fleet. It lasts from one `fit` to the next, and `save` keeps it."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from covey._member import Member
 from covey._messages import blaming
 from covey._population import lineage, states
 from covey._population.board import Board
-from covey._population.knobs import Knobs
+from covey._population.knobs import Attribute, Knobs
 from covey._population.lineage import Copy, Values
 from covey._population.policies import PBT, EarlyStopping, Policy, space_of
 
@@ -22,8 +22,8 @@ Record = dict[str, Any]
 class Standing:
     """What the members share between calls."""
 
-    def __init__(self, members: Sequence[Member], record: Record) -> None:
-        self.members, self.record = list(members), record
+    def __init__(self, members: Sequence[Member], record: Record, is_loaded: bool = False) -> None:
+        self.members, self.record, self.is_loaded = list(members), record, is_loaded
         for member in members:
             member.standing = self
 
@@ -41,26 +41,41 @@ class Standing:
             member.standing = None
 
 
+def _roots(member: Member) -> dict[str, Any]:
+    helpers = {"loss": member.loss, "forward": member.forward}
+    return {name: helper for name, helper in helpers.items() if helper is not None} | member.parts()
+
+
+def plain_attributes(
+    members: Sequence[Member], record: Record
+) -> Iterator[tuple[Member, Attribute, Values, str]]:
+    """The numbers and text that PBT has set outside any state_dict, each with its place in the
+    record. A choice among objects can be set only by a `fit` whose policy has those objects."""
+    for member, values in zip(members, record["attributes"], strict=False):
+        roots = _roots(member)
+        for key, value in values.items():
+            root, _, path = key.partition(".")
+            if root in roots and not isinstance(value, dict):
+                yield member, Attribute(roots[root], path), values, key
+
+
 def _knobs_of(members: Sequence[Member], policy: PBT) -> list[Knobs]:
     if len(members) < 2:
         raise ValueError("PBT needs at least two members")
     found, owners = [], dict[tuple[str, int], Member]()
     first = states.layout_of(members[0].parts())
     for member in members:
-        parts = member.parts()
-        if difference := states.difference(states.layout_of(parts), first):
+        if difference := states.difference(states.layout_of(member.parts()), first):
             raise ValueError(
                 f"member {member.index}: PBT needs members of one shape, but its {difference} "
                 f"as in member {members[0].index}"
             )
-        helpers = {"loss": member.loss, "forward": member.forward}
-        roots = {name: helper for name, helper in helpers.items() if helper is not None} | parts
         try:
-            found.append(Knobs(policy.space, roots))
+            found.append(Knobs(policy.space, _roots(member)))
         except ValueError as error:
             raise ValueError(f"member {member.index}: {error}") from None
-        for key, holder in found[-1].holders().items():
-            if (owner := owners.setdefault((key, id(holder)), member)) is not member:
+        for key, attribute in found[-1].attributes().items():
+            if (owner := owners.setdefault((key, id(attribute.holder())), member)) is not member:
                 raise ValueError(
                     f"member {member.index}: PBT cannot vary {key!r}, which it shares with member "
                     f"{owner.index}; give each its own, with covey.each"
@@ -93,6 +108,7 @@ class Population:
             "policy": self._policy._description(),
             "seed": self._members[0].seed,
             "origins": [lineage.encode(knobs.read(), self._space) for knobs in self._knobs],
+            "attributes": [],
             "scores": [],
             "copies": [],
             "best": {},
@@ -105,9 +121,25 @@ class Population:
                 f"{', '.join(names)}{hint}"
             )
 
+    def restore_choices(self) -> None:
+        """Sets the attributes that `load` could not."""
+        loaded: Standing | None = self._members[0].standing
+        if loaded and loaded.is_loaded and loaded.record is self._record:
+            for knobs, values in zip(self._knobs, self._record["attributes"], strict=True):
+                for key, value in values.items():
+                    if isinstance(value, dict) and value["choice"] is not None:
+                        knobs.attributes()[key].write(self._space[key]._decode(value))
+
     def begin(self) -> None:
         """Once the call's arguments have passed their checks."""
         Standing(self._members, self._record)
+        self._note_attributes()
+
+    def _note_attributes(self) -> None:
+        self._record["attributes"] = [
+            lineage.encode({key: a.read() for key, a in knobs.attributes().items()}, self._space)
+            for knobs in self._knobs
+        ]
 
     def active(self) -> list[Member]:
         return [m for position, m in enumerate(self._members) if position not in self.stopped]
@@ -151,6 +183,7 @@ class Population:
             self._record["copies"].append(
                 [step, position, donor, lineage.encode(values, self._space)]
             )
+        self._note_attributes()
 
     def restore_best(self) -> None:
         for position, best in self._record["best"].items():

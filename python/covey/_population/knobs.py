@@ -137,8 +137,8 @@ class Knobs:
             kinds.append(f"a key of the job's item ({', '.join(map(str, self._config))})")
         return f"it is not {', nor '.join(kinds)}"
 
-    def holders(self) -> dict[str, Any]:
-        return {key: k.holder() for key, k in self._knobs.items() if isinstance(k, Attribute)}
+    def attributes(self) -> dict[str, Attribute]:
+        return {key: k for key, k in self._knobs.items() if isinstance(k, Attribute)}
 
     def read(self) -> Values:
         config = self._config or {}

@@ -53,6 +53,7 @@ def counted(settings: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray((settings["algorithm"] != Algorithm.SGD) | (settings["momentum"] != 0))
 
 
+@np.errstate(all="ignore")  # an infinite rate is reported as the divergence that it causes
 def factors(slab: Slab, settings: NDArray[Any]) -> NDArray[np.float64]:
     """[steps, factors, members], from [steps, members] of covey_optimizer."""
     lr, momentum, decay = settings["lr"], settings["momentum"], settings["decay"]
