@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(covey VERSION 0.1.0 LANGUAGES C)
+project(covey VERSION 0.2.0 LANGUAGES C)
 
 option(COVEY_DEVELOP "Build the C tests and examples, with warnings as errors" OFF)
 set(COVEY_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
@@ -16,7 +16,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Multiply-adds are fused only where the source says so, which keeps results repeatable.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wpedantic -Wshadow -Wconversion)
-add_compile_definitions(_GNU_SOURCE)
+add_compile_definitions(_GNU_SOURCE COVEY_PROJECT_VERSION="${PROJECT_VERSION}")
 if(COVEY_DEVELOP)
   add_compile_options(-Werror -g)
 endif()
@@ -35,20 +35,25 @@ else()
   list(FILTER sources EXCLUDE REGEX "/avx2\\.c$")
 endif()
 
+include(src/gpu/embed.cmake)
+
 # The tests link these objects, to reach what the shared library hides.
-add_library(covey_objects OBJECT ${sources})
+add_library(covey_objects OBJECT ${sources} ${device_text})
 target_include_directories(covey_objects PUBLIC include src)
-target_link_libraries(covey_objects PUBLIC Threads::Threads m)
+target_link_libraries(covey_objects PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
+
+# For `covey doctor`, which takes only the objects that the command does not have already.
+add_library(covey_archive STATIC $<TARGET_OBJECTS:covey_objects>)
 
 add_library(covey SHARED)
 target_link_libraries(covey PRIVATE covey_objects)
 target_include_directories(covey PUBLIC include)
 
 # Static where possible, so that the command runs on a machine without SQLite.
-find_path(SQLITE_HEADERS sqlite3.h)
-find_library(SQLITE NAMES libsqlite3.a sqlite3)
-set(advice "SQLite's development files: libsqlite3-dev, or sqlite-devel")
-if(SQLITE_HEADERS AND SQLITE)
+find_path(SQLITE_HEADERS sqlite3.h PATHS ${PROJECT_SOURCE_DIR}/src/jobs/run/without_headers)
+find_library(SQLITE NAMES libsqlite3.a sqlite3 libsqlite3.so.0)
+set(advice "SQLite: libsqlite3-dev, or sqlite-devel")
+if(SQLITE)
   add_subdirectory(src/jobs)
   add_subdirectory(src/cli)
   set(command covey_command)

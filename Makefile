@@ -6,14 +6,14 @@ JOBS := $(shell nproc)
 SOURCES := CMakeLists.txt $(shell find include src -type f)
 C_FILES := $(shell find include src tests examples -name '*.[ch]')
 
-.PHONY: demo test test-c test-python lint format sanitize fuzz bench setup clean
+.PHONY: demo test test-c test-python lint format sanitize fuzz bench gpu-check setup clean
 
 demo: setup
 	$(BIN)/python examples/digits.py
 
 test: test-c test-python
 
-test-c: system-packages
+test-c: setup
 	$(call c-tests,develop,)
 
 # Those that watch the clock, or start processes by the number of cores, run alone.
@@ -58,6 +58,10 @@ bench: setup
 	$(BIN)/python bench/jobs.py
 	$(BIN)/python bench/populations.py
 
+# It needs no network, so it takes the Python that is there.
+gpu-check:
+	PYTHON=$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu-check
+
 clean:
 	rm -rf build
 
@@ -66,7 +70,8 @@ setup: .venv/built
 .PHONY: system-packages lint-packages
 system-packages:
 	@scripts/install-packages build-essential cmake git python3-venv libcmocka-dev \
-		libsqlite3-dev libpcre2-8-0 parallel procps dataset-fashion-mnist
+		libsqlite3-dev libpcre2-8-0 parallel procps dataset-fashion-mnist \
+		pocl-opencl-icd ocl-icd-opencl-dev oclgrind
 
 lint-packages:
 	@scripts/install-packages clang-format clang-tidy

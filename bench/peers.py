@@ -1,6 +1,7 @@
 """The ways to train a workload's models. Each is timed as model-steps a second, with shuffling."""
 
 import copy
+import inspect
 import itertools
 import multiprocessing
 import time
@@ -18,15 +19,17 @@ from workloads import WORKLOADS, Workload
 Data = tuple[Tensor, Tensor]
 
 
-def make_models(workload: Workload, count: int) -> list[nn.Module]:
+def make_models(
+    workload: Workload, count: int, device: torch.device | str = "cpu"
+) -> list[nn.Module]:
     torch.manual_seed(0)
-    return [workload.build() for _ in range(count)]
+    return [workload.build().to(device) for _ in range(count)]
 
 
 def batches(data: Data, size: int) -> Iterator[Data]:
     x, y = data
     while True:
-        for rows in torch.randperm(len(x))[: len(x) // size * size].view(-1, size):
+        for rows in torch.randperm(len(x), device=x.device)[: len(x) // size * size].view(-1, size):
             yield x[rows], y[rows]
 
 
@@ -47,7 +50,7 @@ class Loop:
         workload = WORKLOADS[name]
         members = [
             (model, workload.optimizer(model.parameters(), **workload.options, fused=True))
-            for model in make_models(workload, count or workload.models)
+            for model in make_models(workload, count or workload.models, data[0].device)
         ]
         turns = (itertools.repeat(m, self.STEPS_A_TURN) for m in itertools.cycle(members))
         self._members = itertools.chain.from_iterable(turns)
@@ -95,9 +98,11 @@ class Processes:
 class Vmap:
     """Stacked parameters under torch.vmap, with one fused optimizer step for all."""
 
+    OPTIONS: tuple[str, ...] = ("fused",)
+
     def __init__(self, name: str, data: Data) -> None:
         workload = WORKLOADS[name]
-        models = make_models(workload, workload.models)
+        models = make_models(workload, workload.models, data[0].device)
         self._state = torch.func.stack_module_state(models)
         skeleton = copy.deepcopy(models[0]).to("meta")
 
@@ -107,17 +112,20 @@ class Vmap:
             )
 
         self._losses = torch.vmap(loss, in_dims=(0, 0, None, None))
-        self._optimizer = workload.optimizer(
-            self._state[0].values(), **workload.options, fused=True
-        )
+        known = inspect.signature(workload.optimizer).parameters
+        options = workload.options | {name: True for name in self.OPTIONS if name in known}
+        self._optimizer = workload.optimizer(self._state[0].values(), **options)
         self._batches = batches(data, workload.batch)
 
-    def _advance(self) -> int:
+    def _step(self, batch: Data) -> int:
         self._optimizer.zero_grad()
-        losses = self._losses(*self._state, *next(self._batches))
+        losses = self._losses(*self._state, *batch)
         losses.sum().backward()
         self._optimizer.step()
         return len(losses)
+
+    def _advance(self) -> int:
+        return self._step(next(self._batches))
 
     def measure(self, seconds: float) -> float:
         with sdpa_kernel(SDPBackend.MATH):  # the fused attention has no batching rule
@@ -133,7 +141,7 @@ class Covey:
         self, name: str, data: Data, count: int | None = None, cpus: int | None = None
     ) -> None:
         self._workload, self._data = WORKLOADS[name], data
-        self.models = make_models(self._workload, count or self._workload.models)
+        self.models = make_models(self._workload, count or self._workload.models, data[0].device)
         optimizers = [
             self._workload.optimizer(model.parameters(), **self._workload.options)
             for model in self.models

@@ -57,9 +57,8 @@ def fleets(rows: int, epochs: int, repeats: int) -> None:
     table(f"20 LeNets, {epochs} epochs of {rows:,} rows", *policies, "added")
     plain, ranked = map(statistics.median, times.values())
     spreads = [(max(own) - min(own)) / 2 / statistics.median(own) for own in times.values()]
-    print(
-        f"| seconds | {plain:.2f} ±{spreads[0]:.0%} | {ranked:.2f} ±{spreads[1]:.0%} | {ranked / plain - 1:+.1%} |"
-    )
+    cells = f"{plain:.2f} ±{spreads[0]:.0%} | {ranked:.2f} ±{spreads[1]:.0%}"
+    print(f"| seconds | {cells} | {ranked / plain - 1:+.1%} |")
     plain, ranked = (share_outside_steps(data, epochs, policy) for policy in policies.values())
     print(f"| share outside the C engine | {plain:.2%} | {ranked:.2%} | {ranked - plain:+.2%} |")
 
@@ -85,9 +84,8 @@ def time_reports(config: dict) -> list[tuple[bool, float]]:
 def jobs(reports: int) -> None:
     def row(name: str, times: list[tuple[bool, float]], replaced: bool = False) -> None:
         own = sorted(taken for was_replaced, taken in times if was_replaced == replaced)
-        print(
-            f"| {name} | {len(own)} | {statistics.median(own):.2f} | {own[len(own) * 99 // 100]:.2f} |"
-        )
+        slowest = own[len(own) * 99 // 100]
+        print(f"| {name} | {len(own)} | {statistics.median(own):.2f} | {slowest:.2f} |")
 
     def run(size: int, count: int, members: int, policy) -> list:
         items = [{"lr": 0.01, "bytes": size, "reports": count}] * members

@@ -42,6 +42,21 @@ COVEY_API int covey_available_cores(void);
 /* Bytes that can be allocated without swapping or passing a cgroup limit; INT64_MAX if unknown. */
 COVEY_API int64_t covey_available_memory(void);
 
+/* NVIDIA GPUs, numbered as CUDA numbers them. The driver and NVRTC are opened when first needed,
+ * after which a forked child cannot use CUDA. Without a driver the count is 0, and the status says
+ * why. */
+COVEY_API covey_status covey_gpu_count(int *count);
+
+typedef struct covey_gpu_info {
+    char name[96];
+    int multiprocessors;
+    int64_t memory;   /* bytes in all */
+    bool is_verified; /* `covey doctor` has found this card right, with this driver and library */
+} covey_gpu_info;
+
+/* Fails, with the reason, if plans cannot be compiled for it. */
+COVEY_API covey_status covey_gpu_describe(covey_gpu_info *info, int gpu);
+
 /* ---- Graphs ---- */
 
 #define COVEY_MAX_RANK 8
@@ -243,14 +258,19 @@ typedef struct covey_plan_options {
     const covey_value *outputs; /* copied out by each step, before its update */
     int output_count;
     bool checks_only; /* only check labels and targets: vets a data set before training on it */
+    bool for_gpu;     /* its tasks run on GPUs. Making it needs none */
 } covey_plan_options;
 
 typedef struct covey_plan_info {
     /* "avx2", "portable" or "reference": the best that the processor has, unless the environment
-     * variable COVEY_KERNELS names another. Static storage. */
+     * variable COVEY_KERNELS names another. For GPUs, "cuda" or "resident cuda". Static storage. */
     const char *kernels;
     int64_t bytes; /* working memory, per member in flight */
-    int passes;    /* kernel calls in a step */
+    int passes;    /* kernel calls in a step; for GPUs, without clipping, and for all members */
+
+    /* For GPUs only. The counts are of one member's step, without its optimizer's state. */
+    int64_t flops, moved_bytes;
+    const char *source; /* of the kernels, to read; it lasts as long as the plan */
 } covey_plan_info;
 
 COVEY_API covey_status covey_plan_create(covey_plan **plan, const covey_graph *graph,
@@ -276,6 +296,9 @@ typedef struct covey_column {
     covey_dtype dtype;
     covey_shape shape;      /* dims[0] counts the rows */
     const int64_t *strides; /* in elements; NULL for row-major */
+    /* A GPU's copy of host data is kept until covey_fleet_trim, and used again by runs that give
+     * the same version. With 0 it lasts for one run. */
+    uint64_t version;
 } covey_column;
 
 /* With batch size B, step s reads the rows at positions first + s * B onwards of the order.
@@ -341,6 +364,12 @@ typedef struct covey_task {
     covey_status status; /* COVEY_INVALID if this task is what failed the run */
     int64_t steps_done;
     double loss_sum; /* over the steps done */
+
+    /* For a GPU's plan. Tensors, columns and outputs may each be the host's memory, which is
+     * copied in and out, or this GPU's, which is used in place. The run follows the work that
+     * `cuda_stream` holds, a CUstream of the primary context, and is complete when it ends. */
+    int gpu;
+    void *cuda_stream;
 } covey_task;
 
 /* Threads and their working memory. On x86-64 they treat denormal numbers as zero. Use one fleet
@@ -361,6 +390,8 @@ COVEY_API covey_status covey_fleet_wait(covey_fleet *fleet, double seconds);
 /* Asks the run, if covey_fleet_start has been entered, to end soon. A step is taken whole or not at
  * all. Safe from any thread, and from a signal handler. */
 COVEY_API void covey_fleet_cancel(covey_fleet *fleet);
+/* Frees the GPU memory that is kept from run to run. Does nothing during a run. */
+COVEY_API void covey_fleet_trim(covey_fleet *fleet);
 
 #ifdef __cplusplus
 }

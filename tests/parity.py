@@ -107,6 +107,7 @@ def assert_parity(
     rule=RULE,
     engine="native",
     runs_on=None,
+    devices=None,
     **options,
 ):
     """`data` has at least `batch` rows for each step of the rule. Returns the fleet."""
@@ -116,7 +117,9 @@ def assert_parity(
     schedulers = [scheduler(o) for o in twin_optimizers] if scheduler else []
     scheduling = {"schedulers": map(scheduler, optimizers), "schedule": "step"} if scheduler else {}
     loss = loss or nn.CrossEntropyLoss()
-    fleet = covey.Fleet(models, optimizers, loss, engine=engine, **scheduling, **options)
+    fleet = covey.Fleet(
+        models, optimizers, loss, engine=engine, devices=devices, **scheduling, **options
+    )
     starts = [state_of(*pair) for pair in zip(twins, twin_optimizers, strict=True)]
     done = 0
     for steps, median_limit, limit in rule:

@@ -239,7 +239,7 @@ def test_a_fleet_that_is_saved_after_each_epoch_goes_on_as_if_never_stopped(name
 
 def test_format_version_2_opens_whole_and_goes_on_as_it_did():
     """The fixture is of four such members, after three epochs."""
-    fleet, models, optimizers = make_fleet(with_dropout, 4, seed=9)
+    fleet, models, _ = make_fleet(with_dropout, 4, seed=9)
     fleet.load(Path(__file__).parent / "fixtures/fleet-v2.safetensors")
     assert [model[2].p for model in models] == pytest.approx([0.2, 0.2, 0.2, 0.24])
     data = torch.linspace(-2, 2, 420).view(70, 6).sin(), torch.arange(70) % 3
@@ -253,6 +253,34 @@ def test_format_version_2_opens_whole_and_goes_on_as_it_did():
     assert history.loss[0].tolist() == pytest.approx(
         [1.106053, 1.0955, 1.117899, 1.108162], rel=1e-4
     )
+
+
+def test_the_winners_own_file_holds_its_attributes(tmp_path):
+    fleet, models, _ = make_fleet(with_dropout, 2)
+    fit_ranked(fleet, labelled(), [1, 0], 2, by_rank(ATTRIBUTES))
+    fleet.fit(labelled())
+    fleet[1].save(tmp_path / "winner")
+    loaded = with_dropout()
+    covey.Fleet([loaded]).load(tmp_path / "winner")
+    assert loaded[2].p == models[1][2].p != 0.2
+
+
+def test_ratios_come_from_the_donor_and_outlast_a_zero():
+    decays = iter([0.01, 0])
+
+    def grouped(model):
+        groups = [
+            {"params": [model.bias]},
+            {"params": [model.weight], "weight_decay": next(decays)},
+        ]
+        return torch.optim.SGD(groups, 0.1)
+
+    fleet, _, optimizers = make_fleet(lambda: nn.Linear(6, 3), 2, grouped)
+    policy, seen = by_rank({"weight_decay": covey.choice([0, 0.01])}), []
+    for call in range(8):
+        fit_ranked(fleet, labelled(), [1, 0] if call % 2 == 0 else [0, 1], 1, policy)
+        seen.append(tuple(group["weight_decay"] for group in optimizers[call % 2].param_groups))
+    assert set(seen[2:]) == {(0, 0), (0, 0.01)}
 
 
 def test_a_call_ends_with_the_weights_that_it_last_scored():

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 
 import pytest
 import torch
@@ -10,16 +11,21 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import covey
 from covey._vmap import program
+from helpers import command
 from parity import assert_parity, flat, labelled, make_fleet, perceptron, sgd, step_alone
 from test_models import GPT, CharLSTM, next_token_loss, text
 from workloads import WORKLOADS
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 @pytest.fixture(autouse=True)
-def _in_full_float32(monkeypatch):
+def _in_full_float32_and_without_a_verdict(monkeypatch, tmp_path):
+    monkeypatch.setenv("COVEY_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
@@ -122,6 +128,33 @@ def test_a_group_too_large_for_the_card_is_split():
     assert "stack of 4" not in fleet.explain()
 
 
+def test_auto_races_native_once_the_doctor_has_passed_the_card():
+    command("doctor", f"--python={sys.executable}", timeout=300)
+    fleet, _, _ = make_fleet(members=32, engine="auto", devices="cuda:0")
+    fleet.fit(labelled(3200))
+    assert re.search(r"ms on native and \S+ ms on vmap", fleet.explain())
+
+
+def test_native_follows_pytorchs_stream_and_leaves_its_tensors_in_place():
+    data = labelled(320)
+    fleet, models, _ = make_fleet(devices="cuda:0")
+    other, twins, _ = make_fleet()
+    addresses = [p.data_ptr() for p in models[0].parameters()]
+    x, y = torch.zeros(32, 6, device="cuda"), data[1][:32].cuda()
+    rows = data[0][:32].cuda()
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            x.zero_()
+            torch.cuda._sleep(10**8)
+            found = fleet.step(x.copy_(rows), y)
+        torch.testing.assert_close(found, other.step(x, y), rtol=1e-4, atol=1e-5)
+    assert [p.data_ptr() for p in models[0].parameters()] == addresses
+    torch.testing.assert_close(
+        flat(models[0].parameters()), flat(twins[0].parameters()), rtol=1e-4, atol=1e-5
+    )
+
+
 def test_auto_takes_vmap_and_says_what_it_measured():
     fleet, _, _ = make_fleet(members=32, engine="auto", devices="cuda:0")
     fleet.fit(labelled(320))
@@ -149,7 +182,7 @@ def test_a_bad_label_leaves_the_card_usable():
 
 
 @two_gpus
-@pytest.mark.parametrize("engine", ["vmap", "loop"])
+@pytest.mark.parametrize("engine", ["native", "vmap", "loop"])
 def test_members_spread_over_cards(engine):
     data = labelled(300)
     fleet = assert_like_the_cpu(

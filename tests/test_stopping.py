@@ -101,6 +101,15 @@ def test_members_stay_stopped_until_the_policy_changes():
     assert fit(1).loss.isfinite().all()
 
 
+def test_early_stopping_starts_afresh_on_other_data():
+    fleet, fit, _, _, _ = overfitting()
+    fit(40)
+    other = labelled()
+    history = fleet.fit(other, epochs=5, validation=other, policy=covey.EarlyStopping(patience=3))
+    assert not history.stopped
+    assert torch.equal(fleet.evaluate(other)["loss"], history.validation["loss"][-1])
+
+
 def test_a_misspelt_metric_lists_those_there_are_and_changes_nothing():
     fleet, _, optimizers = make_fleet()
     data, policy = labelled(), covey.ASHA(metric="acuracy", mode="max")
@@ -111,5 +120,5 @@ def test_a_misspelt_metric_lists_those_there_are_and_changes_nothing():
     assert not optimizers[0].state
     fleet, _, _ = make_fleet(lambda: perceptron(6, 6), loss=torch.nn.MSELoss())
     data = data[0], data[0]
-    with pytest.raises(ValueError, match='"accuracy", but there is only: loss$'):
+    with pytest.raises(ValueError, match=r'"accuracy", but there is only: loss$'):
         fleet.fit(data, validation=data, policy=covey.ASHA(metric="accuracy", mode="max"))

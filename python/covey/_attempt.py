@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from covey._data import Block, copy_batch
+from covey._library import SystemFault
 from covey._member import Member, Purpose, without_autocast
 from covey._messages import is_out_of_memory
 from covey._trace import Trace, leaving_no_mark
@@ -140,7 +141,7 @@ class Attempt:
         try:
             return self._mismatch()
         except (ValueError, RuntimeError, IndexError) as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, SystemFault):
                 raise
         # The model may count on its own weights, for instance for a probability to stay under 1.
         self._start = {

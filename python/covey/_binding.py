@@ -8,38 +8,10 @@ import torch
 from torch import Tensor
 
 from covey import _optimizers as optimizers
-from covey._data import Block
-from covey._library import Column, Dtype, Feed, Shape, State, array
+from covey._feeds import is_within_reach
+from covey._library import State
 from covey._plan import Plan
 from covey._trace import Trace
-
-_DTYPES = {
-    torch.float32: Dtype.FLOAT32,
-    torch.float64: Dtype.FLOAT64,
-    torch.int64: Dtype.INT64,
-    torch.int32: Dtype.INT32,
-    torch.uint8: Dtype.UINT8,
-    torch.bool: Dtype.UINT8,
-}
-
-
-def feed_of(block: Block) -> Feed:
-    """It points into the block, which must outlive it."""
-    tensors, first = block.columns, block.first + block.start * block.batch_size
-    if block.rows is None and block.order is None:  # their batches may differ in length
-        sizes = [shape[0] if shape else 1 for shape in block.shapes]
-        tensors = [t[block.first + block.start * n :] for t, n in zip(tensors, sizes, strict=True)]
-        first = 0
-    columns = [
-        Column(t.data_ptr(), _DTYPES[t.dtype], Shape.of(t.shape), array(ctypes.c_int64, t.stride()))
-        for t in tensors
-    ]
-    feed = Feed(array(Column, columns), len(columns), first=first)
-    if block.rows is not None:
-        feed.rows, feed.row_count = block.rows.data_ptr(), len(block.rows)
-    if block.order is not None:
-        feed.shuffle, (feed.seed, feed.epoch) = True, block.order
-    return feed
 
 
 class Binding:
@@ -52,7 +24,9 @@ class Binding:
         tensors: Sequence[Tensor],
         optimizer: torch.optim.Optimizer | None = None,
         names: optimizers.StateNames = (),
+        gpu: int | None = None,
     ) -> None:
+        self._gpu = gpu
         self.states = (State * len(trace.graph.slots))()
         self._held: list[Any] = [
             trace.graph.slots
@@ -77,7 +51,11 @@ class Binding:
                 self._lend_state(state, optimizer, tensor, names[state.group])
 
     def _lend(self, tensor: Tensor, written: bool) -> int:
-        if not (tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.is_cpu):
+        if not (
+            tensor.dtype == torch.float32
+            and tensor.is_contiguous()
+            and is_within_reach(tensor, self._gpu)
+        ):
             self._is_in_place = False
             original, tensor = tensor, tensor.detach().to("cpu", torch.float32).contiguous()
             if written:

@@ -162,6 +162,17 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
+def stream_of(gpu: int) -> int:
+    """The handle of PyTorch's current stream there."""
+    return int(torch.cuda.current_stream(gpu).cuda_stream) if torch.cuda.is_initialized() else 0
+
+
+def free_cached_memory() -> None:
+    torch.cuda.empty_cache()
+
+
 def numbered(device: torch.device) -> torch.device:
     is_bare = device.type == "cuda" and device.index is None
-    return torch.device("cuda", torch.cuda.current_device()) if is_bare else device
+    if not is_bare:
+        return device
+    return torch.device("cuda", torch.cuda.current_device() if gpu_count() else 0)

@@ -78,12 +78,14 @@ def save(members: Sequence[Member], path: Path) -> None:
         record = {name: part.state_dict() for name, part in parts.items()}
         record["classes"] = {name: type(part).__name__ for name, part in parts.items()}
         record["random"] = {name: getattr(member, name) for name in _COUNTERS}
-        records.append(_encode(record, str(number), tensors))
-    metadata = {"format": FORMAT, "version": "1", "members": json.dumps(records)}
-    if population := Standing.of(members):
-        for member, attribute, values, key in plain_attributes(members, population):
+        if member.varied:
             with blaming(member):
-                values[key] = attribute.read()
+                attributes = plain_attributes(member, member.varied).items()
+                record["attributes"] = member.varied | {key: a.read() for key, a in attributes}
+        records.append(_encode(record, str(number), tensors))
+    version = "2" if any(member.varied for member in members) else "1"
+    metadata = {"format": FORMAT, "version": version, "members": json.dumps(records)}
+    if population := Standing.of(members):
         metadata["version"] = "2"
         metadata["population"] = json.dumps(_encode(population, "population", tensors))
     contents = safetensors.torch.save(tensors, metadata)
@@ -168,20 +170,25 @@ def load(members: Sequence[Member], path: Path, fleet: Sequence[Member]) -> None
                 rollback.callback(put, part, copy.deepcopy(part.state_dict()))
                 with blaming(member):
                     put(part, record[name])
-        varied = plain_attributes(members, population) if population else ()
-        for member, attribute, values, key in varied:
-            with blaming(member):
-                rollback.callback(attribute.write, attribute.read())
-                attribute.write(values[key])
+            for key, attribute in plain_attributes(member, record.get("attributes", {})).items():
+                with blaming(member):
+                    rollback.callback(attribute.write, attribute.read())
+                    attribute.write(record["attributes"][key])
         rollback.pop_all()
         # A member that is loaded from its neighbour's file must not repeat its dropout.
         taken = {(other.seed, other.stream) for other in set(fleet) - set(members)}
         for member, record in pairs:
             for name in _COUNTERS:
                 setattr(member, name, record["random"][name])
+            member.varied = record.get("attributes", {})
+            member.unrestored = {
+                k
+                for k, v in member.varied.items()
+                if isinstance(v, dict) and v["choice"] is not None
+            }
             while (member.seed, member.stream) in taken:
                 member.stream += 1
             taken.add((member.seed, member.stream))
         Standing.drop(members)
         if population:
-            Standing(members, population, is_loaded=True)
+            Standing(members, population)

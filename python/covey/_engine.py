@@ -69,6 +69,8 @@ class Engine:
                 self.traffic = Traffic()
                 for router in self._routers_for(traces_anew):
                     router.vmap.forget()
+                if traces_anew:
+                    self.threads.trim()
             finally:
                 self._lock.release()
 

@@ -100,7 +100,8 @@ class Fit:
         # These four shrink as members stop.
         self._active, self._sources, self._validation = members, sources, validation
         self._routing = training_routing(engine, members)
-        self._population = None if policy is None else Population(members, policy)
+        scored_on = sources if validation is None else validation.sources
+        self._population = None if policy is None else Population(members, policy, scored_on)
         # The user's code may anneal something between epochs, and then the traces are stale.
         self._runs_user_code = (
             sources.rereads

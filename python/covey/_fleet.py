@@ -44,7 +44,7 @@ class Fleet:
         devices: where to move the models: a device, a list to spread them over by cost and free
             memory, or "cuda" for all visible GPUs. By default they stay where they are.
         engine: "native", "vmap" or "loop". "auto" takes "native" where that can run a member, and
-            else the faster of the others.
+            else the faster of the others. On a GPU, `covey doctor` must have passed it first.
         cpus: the most threads to use. By default, all cores that the process may use.
         seed: decides the batch order and dropout. By default it is drawn from PyTorch's generator.
 
@@ -78,6 +78,8 @@ class Fleet:
         self._members = make_members(
             models, optimizers, loss, forward, schedulers, schedule, clip_norm, devices, seed
         )
+        if engine in ("vmap", "loop") and any(m.assigned_gpu is not None for m in self._members):
+            raise ValueError(f'engine="{engine}" cannot use a GPU, since this PyTorch sees none')
         self._engine = Engine(engine, cpus, self._members)
 
     def fit(

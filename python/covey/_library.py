@@ -82,12 +82,27 @@ class PlanOptions(Structure):
         ("loss", c_int),
         ("outputs", POINTER(c_int)),
         ("output_count", c_int),
-        ("checks_only", c_bool),
+        *_fields(c_bool, "checks_only for_gpu"),
     )
 
 
 class PlanInfo(Structure):
-    _fields_ = (("kernels", c_char_p), ("bytes", c_int64), ("passes", c_int))
+    _fields_ = (
+        ("kernels", c_char_p),
+        ("bytes", c_int64),
+        ("passes", c_int),
+        *_fields(c_int64, "flops moved_bytes"),
+        ("source", c_char_p),
+    )
+
+
+class GpuInfo(Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 96),
+        ("multiprocessors", c_int),
+        ("memory", c_int64),
+        ("is_verified", c_bool),
+    )
 
 
 class Column(Structure):
@@ -96,6 +111,7 @@ class Column(Structure):
         ("dtype", c_int),
         ("shape", Shape),
         ("strides", POINTER(c_int64)),
+        ("version", c_uint64),
     )
 
 
@@ -140,6 +156,8 @@ class Task(Structure):
         ("status", c_int),
         ("steps_done", c_int64),
         ("loss_sum", c_double),
+        ("gpu", c_int),
+        ("cuda_stream", c_void_p),
     )
 
 
@@ -179,6 +197,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "last_error": (c_char_p,),
     "available_cores": (c_int,),
     "available_memory": (c_int64,),
+    "gpu_count": (c_int, POINTER(c_int)),
+    "gpu_describe": (c_int, POINTER(GpuInfo), c_int),
     "graph_create": (c_int, POINTER(c_void_p)),
     "graph_destroy": (None, c_void_p),
     "graph_status": (c_int, c_void_p),
@@ -193,6 +213,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "fleet_start": (c_int, c_void_p, POINTER(Task), c_int),
     "fleet_wait": (c_int, c_void_p, c_double),
     "fleet_cancel": (None, c_void_p),
+    "fleet_trim": (None, c_void_p),
     **{name: (c_int, c_void_p, *arguments) for name, arguments in _BUILDERS.items()},
 }
 
@@ -221,8 +242,13 @@ def last_error() -> str:
     return str(lib.covey_last_error().decode(errors="replace"))
 
 
+class SystemFault(RuntimeError):
+    """Of the operating system or a GPU's driver, and so no member's."""
+
+
 def error_for(status: int, message: str) -> Exception:
     kinds: dict[int, type[Exception]] = {Status.INVALID: ValueError, Status.NO_MEMORY: MemoryError}
+    kinds[Status.SYSTEM] = SystemFault
     return kinds.get(status, RuntimeError)(message)
 
 

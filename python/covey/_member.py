@@ -56,11 +56,16 @@ class Member:
     steps: int = 0
     inference_steps: int = 0
 
+    assigned_gpu: int | None = None  # for a model that stays on the CPU, since PyTorch has no CUDA
+
     # For each purpose, how it last ran: the engine, and the rest in words.
     ran: dict[Purpose, tuple[str, str]] = field(default_factory=dict)
     fallback_reported: bool = False
     divergence_reported: bool = False
     standing: Any = None  # in the population of its latest `fit`
+    # The attributes that PBT has set, encoded; and those of them that `load` could not set.
+    varied: dict[str, Any] = field(default_factory=dict)
+    unrestored: set[str] = field(default_factory=set)
 
     def compute(self, purpose: Purpose, batch: Any) -> Any:
         """The loss for training; (loss, output, target) for evaluation; else the output."""
@@ -126,6 +131,11 @@ class Member:
     def device(self) -> torch.device | None:
         first = next(self.model.parameters(), None)
         return None if first is None else first.device
+
+    def gpu(self) -> int | None:
+        """Where the native engine would run it; None for the CPU."""
+        device = self.device()
+        return device.index if device is not None and device.type == "cuda" else self.assigned_gpu
 
     def parallel_devices(self) -> list[torch.device]:
         """Those that a DataParallel in it scatters over."""

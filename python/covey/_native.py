@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey import _cards as cards
 from covey import _optimizers as optimizers
-from covey._binding import Binding, feed_of
+from covey._binding import Binding
 from covey._integers import EXACT_INTEGERS
 from covey._interrupt import Interrupts
 from covey._library import Optimizer, Task, array
@@ -33,7 +34,7 @@ class Native:
 
         def make() -> Binding:
             with blaming(member):
-                return Binding(route.trace, plan, route.tensors, optimizer, names)
+                return Binding(route.trace, plan, route.tensors, optimizer, names, route.gpu)
 
         key = (member, route.trace.needs, plan.trained, names)
         if key in bindings.entries and not bindings.entries[key].lasts:
@@ -49,14 +50,18 @@ class Native:
         interrupts: Interrupts,
         tick: Callable[[], None],
     ) -> None:
-        purpose, feeds, bindings = self._router.purpose, {}, []
+        purpose, feeds, streams, bindings = self._router.purpose, {}, {}, []
         for (member, block), task, table in zip(work, tasks, settings, strict=True):
             route = self._router.route(member, block)
             assert route.plan is not None
-            if block not in feeds:
-                feeds[block] = ctypes.pointer(feed_of(block))
+            if (lent := (block, route.gpu)) not in feeds:
+                feeds[lent] = ctypes.pointer(self._router.engine.traffic.feeds.of(*lent))
+            if route.gpu is not None:
+                if route.gpu not in streams:
+                    streams[route.gpu] = cards.stream_of(route.gpu)
+                task.gpu, task.cuda_stream = route.gpu, streams[route.gpu]
             bindings.append(self.bind(member, route, table))
-            task.plan, task.feed, task.steps = route.plan.handle, feeds[block], block.steps
+            task.plan, task.feed, task.steps = route.plan.handle, feeds[lent], block.steps
             task.states, task.state_count = bindings[-1].states, len(bindings[-1].states)
             task.optimizers = array(Optimizer, table)
             task.seed, task.stream = member.seed, member.stream
@@ -68,9 +73,14 @@ class Native:
                 binding.settle(task.steps_done)
                 member.count_steps(purpose, task.steps_done)
 
+    def in_fitting_parts(self, work: Round) -> list[Round]:
+        places = [self._router.route(*pair).gpu for pair in work]
+        return self._router.engine.traffic.feeds.in_fitting_parts(work, places)
+
     def train(self, work: Round, watch: Watcher) -> None:
-        for part in in_scheduled_parts(work):
-            self._train(part, watch)
+        for fitting in self.in_fitting_parts(work):
+            for part in in_scheduled_parts(fitting):
+                self._train(part, watch)
 
     def _train(self, work: Round, watch: Watcher) -> None:
         tasks = (Task * len(work))()
@@ -101,6 +111,10 @@ class Native:
             self._run(work, tasks, [[]] * len(work), interrupts, lambda: None)
 
     def infer(self, work: Round, take: Taker) -> None:
+        for part in self.in_fitting_parts(work):
+            self._infer(part, take)
+
+    def _infer(self, work: Round, take: Taker) -> None:
         outputs = []
         for member, block in work:
             plan = self._router.route(member, block).plan

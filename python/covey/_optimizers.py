@@ -163,6 +163,10 @@ def fresh_copy(member: Member, stand_ins: dict[int, Tensor]) -> torch.optim.Opti
         {**group, "params": [stand_ins[id(p)] for p in group["params"] if id(p) in stand_ins]}
         for group in original.param_groups
     ]
+    for group in groups if all(t.is_cpu for t in stand_ins.values()) else ():
+        group.update({k: v.cpu() for k, v in group.items() if isinstance(v, Tensor)})
+        if group.get("capturable"):
+            group["capturable"] = False
     optimizer: torch.optim.Optimizer = type(original)(groups)
     return optimizer
 

@@ -16,13 +16,15 @@ _POLL_SECONDS = 0.05
 
 
 class Plan:
-    def __init__(self, graph: Graph, loss: Value | None, outputs: Sequence[Value]) -> None:
+    def __init__(
+        self, graph: Graph, loss: Value | None, outputs: Sequence[Value], for_gpu: bool = False
+    ) -> None:
         ids = array(ctypes.c_int, [value.id for value in outputs])
         self.handle = ctypes.c_void_p()
         status = lib.covey_plan_create(
             ctypes.byref(self.handle),
             graph.handle,
-            PlanOptions(loss.id if loss else 0, ids, len(ids)),
+            PlanOptions(loss.id if loss else 0, ids, len(ids), for_gpu=for_gpu),
         )
         if status == Status.INVALID and not last_error().startswith("COVEY_KERNELS"):
             raise Unsupported(last_error())
@@ -33,10 +35,15 @@ class Plan:
         self.output_shapes = [value.shape for value in outputs]
         info = lib.covey_plan_describe(self.handle)
         self.bytes: int = info.bytes
-        self.description = (
-            f"{info.passes} passes of {info.kernels.decode()} kernels over "
-            f"{info.bytes / 1e6:.3g} MB"
-        )
+        size = f"{info.bytes / 1e6:.3g} MB"
+        if not for_gpu:
+            self.description = (
+                f"{info.passes} passes of {info.kernels.decode()} kernels over {size}"
+            )
+        elif info.kernels.startswith(b"resident"):
+            self.description = "one CUDA kernel that keeps it on the chip for many steps"
+        else:
+            self.description = f"a CUDA graph of {info.passes} launches over {size}"
 
 
 class Threads:
@@ -46,6 +53,9 @@ class Threads:
         self._handle = ctypes.c_void_p()
         check(lib.covey_fleet_create(ctypes.byref(self._handle), limit or 0))
         weakref.finalize(self, lib.covey_fleet_destroy, self._handle).atexit = False
+
+    def trim(self) -> None:
+        lib.covey_fleet_trim(self._handle)
 
     def run(
         self,

@@ -39,6 +39,8 @@ def _in_place(inference: Inference) -> Any:
             return None
         if any(router.route(*pair).plan is None for pair in pairs):
             return None
+        if any(len(Native(router).in_fitting_parts(work)) > 1 for work in rounds):
+            return None
         positions = {member: position for position, member in enumerate(inference.members)}
         # NumPy asks for huge pages, which take a fraction of the time to touch.
         arrays = [np.empty((len(positions), *lengths, *row), np.float32) for row in forms.pop()[1]]

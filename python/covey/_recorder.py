@@ -23,7 +23,7 @@ def check_readable(tensor: Tensor, what: str) -> None:
     if not is_plain(tensor):
         raise Unsupported(f"{what} is not a plain dense tensor")
     if not tensor.is_cpu:
-        raise Unsupported(f"{what} is on {tensor.device}, and the native engine runs on the CPU")
+        raise Unsupported(f"{what} is on {tensor.device}, and the native engine traces on the CPU")
     if tensor.dtype not in _READABLE:
         raise Unsupported(f"{what} is {tensor.dtype}")
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from covey import _cards as cards
 from covey import _optimizers as optimizers
-from covey._binding import feed_of
 from covey._bounds import check_bounds
 from covey._data import Block
+from covey._feeds import Feeds
 from covey._interrupt import Interrupts
 from covey._library import Optimizer, Task, array
 from covey._member import Member
@@ -20,8 +21,10 @@ from covey._router import Router
 
 _PROGRESS = np.dtype(
     {
-        "names": (names := ["seed", "stream", "first_step", "steps_done", "loss_sum"]),
-        "formats": [np.uint64, np.uint64, np.uint64, np.int64, np.float64],
+        "names": (
+            names := ["seed", "stream", "first_step", "cuda_stream", "steps_done", "loss_sum"]
+        ),
+        "formats": [np.uint64, np.uint64, np.uint64, np.uint64, np.int64, np.float64],
         "offsets": [getattr(Task, name).offset for name in names],
         "itemsize": ctypes.sizeof(Task),
     }
@@ -29,7 +32,7 @@ _PROGRESS = np.dtype(
 
 
 class Repeat:
-    """Good while its router is. The members share the batch, and all run natively in place."""
+    """Good while its router is. The members share the batch, and run natively in one place."""
 
     def __init__(self, router: Router, members: Sequence[Member], block: Block) -> None:
         self._survey, self._threads = router.survey, router.engine.threads
@@ -49,7 +52,8 @@ class Repeat:
         self._written = [tensor for binding in self._bindings for tensor in binding.written]
         self._counting = [binding for binding in self._bindings if binding.counters]
         self._scheduled = [member for member in members if member.is_scheduled_each("step")]
-        self._feed = feed_of(block)
+        self._gpu, self._feeds = routes[0].gpu, Feeds()
+        self._feed = self._feeds.of(block, self._gpu)
         self._tasks = (Task * len(members))()
         self._progress = np.frombuffer(memoryview(self._tasks).cast("B"), _PROGRESS)
         for task, member, route, binding in zip(
@@ -57,6 +61,7 @@ class Repeat:
         ):
             assert route.plan is not None
             task.plan, task.feed, task.steps = route.plan.handle, ctypes.pointer(self._feed), 1
+            task.gpu = self._gpu or 0
             task.states, task.state_count = binding.states, len(binding.states)
             task.optimizers = array(Optimizer, self._settings[member])
             task.group_count, task.clip_norm = len(self._settings[member]), member.clip_norm or 0
@@ -64,7 +69,9 @@ class Repeat:
 
     @classmethod
     def of(cls, router: Router, members: Sequence[Member], block: Block) -> "Repeat | None":
-        routes = (router.route(member, block) for member in members)
+        routes = [router.route(member, block) for member in members]
+        if any(route.gpu != routes[0].gpu for route in routes):
+            return None
         if not all(route.plan and not route.trace.integer_limits for route in routes):
             return None
         repeat = cls(router, members, block)
@@ -91,8 +98,10 @@ class Repeat:
         vetted: dict[Any, Any] = {}
         for member, bounds in reversed(self._bounded):
             check_bounds(member, block, bounds, vetted)
-        feed, progress = feed_of(block), self._progress
+        feed, progress = self._feeds.of(block, self._gpu), self._progress
         self._feed.columns = feed.columns
+        if self._gpu is not None:
+            progress["cuda_stream"] = cards.stream_of(self._gpu)
         progress["seed"] = [member.seed for member in self._members]
         progress["stream"] = [member.stream for member in self._members]
         progress["first_step"] = [member.steps for member in self._members]

@@ -19,25 +19,29 @@ class Route:
     tensors: list[Tensor]
     engine: str = "loop"
     plan: Plan | None = None  # the native engine's
+    gpu: int | None = None  # on which the plan runs
+    note: str = ""  # how the plan won its place there
     reason: str | None = None  # why no faster engine runs it
     draws_as_vmap: bool = False  # so that its masks do not depend on which engine won a race
 
 
 def report_fallbacks(asked: str, routes: Iterable[tuple[Member, Route]]) -> None:
     """An error if an engine was asked for, and else a warning, once for each member."""
-    fallen: dict[str | None, list[Member]] = {}
+    fallen: dict[str, dict[str | None, list[Member]]] = {}
     for member, route in routes:
-        if route.engine == "loop" and not (asked == "auto" and member.fallback_reported):
-            fallen.setdefault(route.reason, []).append(member)
-    if not fallen or asked == "loop":
-        return
-    causes = "; ".join(f"{name_members(members)}: {why}" for why, members in fallen.items())
-    if asked != "auto":
-        raise ValueError(f'engine="{asked}" cannot run {causes}')
-    for members in fallen.values():
-        for member in members:
-            member.fallback_reported = True
-    warn(f"covey falls back on the slower loop engine for {causes}")
+        has_left_its_gpu = member.assigned_gpu is not None and route.plan is None
+        where = "the CPU" if has_left_its_gpu else "the slower loop engine"
+        is_known = asked == "auto" and member.fallback_reported
+        if (route.engine == "loop" or has_left_its_gpu) and not is_known and asked != "loop":
+            fallen.setdefault(where, {}).setdefault(route.reason, []).append(member)
+    for where, reasons in fallen.items():
+        causes = "; ".join(f"{name_members(members)}: {why}" for why, members in reasons.items())
+        if asked != "auto":
+            raise ValueError(f'engine="{asked}" cannot run {causes}')
+        for members in reasons.values():
+            for member in members:
+                member.fallback_reported = True
+        warn(f"covey falls back on {where} for {causes}")
 
 
 def note_engines(purpose: Purpose, routes: Iterable[tuple[Member, Route]]) -> None:
@@ -48,4 +52,6 @@ def note_engines(purpose: Purpose, routes: Iterable[tuple[Member, Route]]) -> No
             slowest[member] = route
     for member, route in slowest.items():
         how = f"in {route.plan.description}" if route.plan else f"because {route.reason}"
+        if route.gpu is not None:
+            how = f"on GPU {route.gpu}, {how}{route.note}"
         member.ran[purpose] = (route.engine, how)

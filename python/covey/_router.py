@@ -1,21 +1,26 @@
 """Decides which engine runs each member on each kind of batch, and vets the batch on the way."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from covey import _cards as cards
+from covey import _gpus as gpus
 from covey import _optimizers as optimizers
 from covey._attempt import Subject
 from covey._bounds import check_bounds
 from covey._data import Block
 from covey._graph import Unsupported
 from covey._integers import largest
+from covey._library import SystemFault
 from covey._listener import Listener
 from covey._loop import Loop
 from covey._member import Member, Purpose
-from covey._messages import blaming
+from covey._messages import blaming, first_line
 from covey._plan import Plan
 from covey._recent import Recent
 from covey._recorder import Recorder
@@ -26,6 +31,7 @@ from covey._sharing import entanglements
 from covey._snapshot import Snapshot
 from covey._survey import Survey, has_global_hooks
 from covey._trace import Trace, rehearse
+from covey._trial import step_seconds
 from covey._vmap.engine import Share, Vmap, grouped
 from covey._vmap.tape import Tape
 from covey._watch import Bound
@@ -69,6 +75,8 @@ class Router:
         self._refusals: dict[Member, str | None] = {}
         self._native_faults: dict[Member, str] = {}
         self._races: dict[Member, tuple[bool, str]] = {}
+        self._native_races: dict[Member, tuple[bool, str]] = {}
+        self._gpu_refusals: dict[int, str | None] = {}
 
     def release(self) -> None:
         """Makes the user's objects show all steps."""
@@ -146,24 +154,31 @@ class Router:
                 routes[key] = Route(route.trace, route.tensors, reason=reason)
         if routes and self.engine.name in ("auto", "vmap"):
             self._offer_vmap({key: (new[key][0], routes[key]) for key in new})
+        if any(route.gpu is not None for route in routes.values()):
+            cards.free_cached_memory()  # which the library's own allocations cannot use
         if routes:
             report_fallbacks(self.engine.name, ((key[0], route) for key, route in routes.items()))
             self._routes.update(routes)
             self.note_routes()
 
-    def _traced(self, member: Member, block: Block, listener: type[Listener]) -> Traced:
+    def _traced(
+        self, member: Member, block: Block, listener: type[Listener], for_gpu: bool = False
+    ) -> Traced:
         def make() -> Traced:
             bounds: list[Bound] = []
             try:
-                with blaming(member, block):
+                with blaming(member, block), self._on_host(member, for_gpu):
                     trace = rehearse(member, self.purpose, block.batch(0), bounds, listener)
             except ValueError:
                 check_bounds(member, block, bounds, {})  # says it better, if that was it
                 raise
             return Traced(trace, self.survey.snapshots[member])
 
-        key = (self.purpose, self.survey.descriptions[member], block.signature, listener)
+        key = (self.purpose, self.survey.descriptions[member], block.signature, listener, for_gpu)
         return self.engine.traces.get(key, make)
+
+    def _on_host(self, member: Member, is_needed: bool) -> contextlib.AbstractContextManager[None]:
+        return gpus.on_host(self.survey.snapshots[member].tensors if is_needed else ())
 
     def _separate(self, traces: dict[Member, Trace]) -> None:
         """Members that can see each other's changes must take their steps in turn."""
@@ -182,24 +197,47 @@ class Router:
             or ('engine="vmap" was asked for' if self.engine.name == "vmap" else None)
             or ("autocast is on" if torch.is_autocast_enabled("cpu") else None)
             or self._native_faults.get(member)
-            or traced.trace.refusal
         )
-        if route.reason is None:
-            try:
-                route.plan = self._checked_plan(member, block, traced)
-                route.engine = "native"
-            except Unsupported as refusal:
-                route.reason = str(refusal)
-        return route
+        if route.reason is not None:
+            return route
+        gpu = member.gpu()
+        try:
+            traced = traced if gpu is None else self._traced_for_gpu(member, block, traced, gpu)
+            if traced.trace.refusal is not None:
+                raise Unsupported(traced.trace.refusal)
+            plan = self._checked_plan(member, block, traced, gpu)
+        except Unsupported as refusal:
+            route.reason = str(refusal)
+            return route
+        return Route(traced.trace, route.tensors, "native", plan, gpu)
 
-    def _checked_plan(self, member: Member, block: Block, traced: Traced) -> Plan:
+    def _traced_for_gpu(self, member: Member, block: Block, in_place: Traced, gpu: int) -> Traced:
+        """On the CPU, which must be seen to change nothing that it computes."""
+        if gpu not in self._gpu_refusals:
+            self._gpu_refusals[gpu] = gpus.refusal(gpu, needs_verdict=self.engine.name == "auto")
+        if refusal := self._gpu_refusals[gpu] or self.survey.snapshots[member].hazard:
+            raise Unsupported(refusal)
+        if in_place.trace.autocasts_on_gpus:
+            raise Unsupported("autocast is on")
+        if len({t.device for t in self.survey.snapshots[member].tensors if not t.is_cpu}) > 1:
+            raise Unsupported("its tensors are on several GPUs")
+        try:
+            traced = self._traced(member, block, Recorder, for_gpu=True)
+        except (MemoryError, ValueError) as error:
+            raise Unsupported(f"it cannot be traced on the CPU ({first_line(error)})") from error
+        if traced.trace.refusal is None and traced.trace.calls != in_place.trace.calls:
+            raise Unsupported("it computes something else on the CPU, where it is traced")
+        return traced
+
+    def _checked_plan(self, member: Member, block: Block, traced: Traced, gpu: int | None) -> Plan:
         trace = traced.trace
         if traced.compiled is None:
             outputs = [output.value for output in trace.outputs if output.value]
             key = (*trace.graph.calls, trace.loss and trace.loss.id, *(v.id for v in outputs))
             with blaming(member, block, sparing=Unsupported):
                 traced.compiled = self.engine.plans.get(
-                    key, lambda: Compiled(Plan(trace.graph, trace.loss, outputs))
+                    (*key, gpu is None),
+                    lambda: Compiled(Plan(trace.graph, trace.loss, outputs, gpu is not None)),
                 )
         plan, verdicts = traced.compiled.plan, traced.compiled.verdicts
         kinds = (
@@ -207,6 +245,7 @@ class Router:
             type(member.loss),
             type(member.optimizer),
             trace.graph.constants,
+            gpu,
         )
         fault = verdicts.get(kinds)
         if kinds not in verdicts:
@@ -214,8 +253,11 @@ class Router:
             subject = Subject(member, self.purpose, block, trace, tensors)
             if _has_large_integers(Route(trace, tensors), block, {}):
                 return plan  # which this block will not use
-            with blaming(member, block):
-                fault, lasts = self_check(subject, plan, self.engine.threads)
+            with (
+                blaming(member, block, sparing=SystemFault),
+                self._on_host(member, gpu is not None),
+            ):
+                fault, lasts = self_check(subject, plan, self.engine.threads, gpu)
             if lasts:
                 verdicts[kinds] = fault
         if fault:
@@ -224,29 +266,51 @@ class Router:
         return plan
 
     def _offer_vmap(self, routes: dict[tuple[Member, Any], tuple[Block, Route]]) -> None:
-        """Upgrades those that would run on the loop engine, where it can."""
+        """Upgrades those that would run on the loop engine where it can, and races those on GPUs."""
         offers: dict[Share, Route] = {}
         for (member, _), (block, route) in routes.items():
-            if route.plan or self._refusal(member):
+            if (route.plan and route.gpu is None) or self._refusal(member):
                 continue
             trace = self._traced(member, block, Tape).trace
             if trace.refusal is None:
                 settings = self.survey.settings()[member] if self.purpose is Purpose.TRAIN else []
                 subject = Subject(member, self.purpose, block, trace, route.tensors)
                 offers[Share(subject, settings)] = route
-            else:
+            elif route.plan is None:
                 self._add_reason(route, trace.refusal)
         with self.engine.limiting_pytorch():
             for group in grouped(offers):
                 fault = self.engine.auditions.fault(group[0])
-                for share in group:
+                if not fault:
+                    self._race_native({s: offers[s] for s in group if offers[s].plan})
+                left = [share for share in group if offers[share].plan is None]
+                for share in left:
                     route = offers[share]
-                    wins, why = (False, fault) if fault else self._race(share.member, group)
+                    wins, why = (False, fault) if fault else self._race(share.member, left)
                     if why is not None:
                         self._add_reason(route, why)
                     if wins:
                         route.engine, route.trace = "vmap", share.subject.trace
                     route.draws_as_vmap = not fault and share.tape.draws
+
+    def _race_native(self, routes: dict[Share, Route]) -> None:
+        """Takes the plan from those that vmap runs faster."""
+        for gpu in {route.gpu for route in routes.values()}:
+            group = [share for share, route in routes.items() if route.gpu == gpu]
+            if any(share.member not in self._native_races for share in group):
+                entrants = [(share.subject, routes[share]) for share in group]
+                engine = self.engine
+                timer = functools.partial(
+                    step_seconds, entrants, engine.threads, engine.traffic.feeds
+                )
+                result = engine.auditions.race_native(group, timer)
+                self._native_races = {s.member: result for s in group} | self._native_races
+            for share in group:
+                route, (has_lost, times) = routes[share], self._native_races[share.member]
+                if has_lost:
+                    route.engine, route.plan, route.gpu, route.reason = "loop", None, None, times
+                else:
+                    route.note = f"; `covey doctor` has passed the card, and {times}"
 
     def _race(self, member: Member, group: Sequence[Share]) -> tuple[bool, str | None]:
         """A member's first race stands for all its shapes of batch."""

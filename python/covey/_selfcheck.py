@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from covey import _optimizers as optimizers
 from covey._aten import RULES, Kind
 from covey._attempt import TOLERANCE, Attempt, Subject, norm, verdict_of
-from covey._binding import Binding, feed_of
+from covey._binding import Binding
+from covey._feeds import gathered_feed
 from covey._interrupt import Interrupts
 from covey._library import Optimizer, Task, array, lib
 from covey._plan import Plan, Threads
@@ -40,11 +41,13 @@ class _Draws(TorchDispatchMode):
 
 
 class _NativeAttempt(Attempt):
-    def __init__(self, subject: Subject, plan: Plan, threads: Threads, number: int) -> None:
+    def __init__(
+        self, subject: Subject, plan: Plan, threads: Threads, gpu: int | None, number: int
+    ) -> None:
         slots = zip(subject.trace.graph.slots, plan.trained, strict=True)
         used = {slot: trained for slot, trained in slots if isinstance(slot, int)}
         super().__init__(subject, used, [slot for slot in used if used[slot]], number)
-        self._plan, self._threads = plan, threads
+        self._plan, self._threads, self._gpu = plan, threads, gpu
         self._optimizer: Any = None
 
     def _optimizer_over(self, tensors: Sequence[Tensor]) -> torch.optim.Optimizer:
@@ -66,13 +69,14 @@ class _NativeAttempt(Attempt):
             state.gradient = gradient.data_ptr()
         task = Task(
             plan.handle,
-            ctypes.pointer(feed_of(self._block)),
+            ctypes.pointer(gathered_feed(self._block)),
             1,
             binding.states,
             len(binding.states),
             len(settings),
             array(Optimizer, settings),
             seed=self._seed,
+            gpu=self._gpu or 0,
             outputs=array(ctypes.c_void_p, [output.data_ptr() for output in outputs]),
         )
         tasks = array(Task, [task])
@@ -85,6 +89,7 @@ class _NativeAttempt(Attempt):
         graph = self._subject.trace.graph
         if not graph.draws:
             return contextlib.nullcontext()
+        # A plan for the CPU, which draws the same and needs no compiler.
         return _Draws(self._step(Plan(graph, None, graph.draws), self._copies()))
 
     def _update_error(self, tensors: Sequence[Tensor], gradients: list[Tensor]) -> float:
@@ -102,7 +107,9 @@ class _NativeAttempt(Attempt):
         return error * TOLERANCE / _UPDATE_TOLERANCE
 
 
-def self_check(subject: Subject, plan: Plan, threads: Threads) -> tuple[str | None, bool]:
+def self_check(
+    subject: Subject, plan: Plan, threads: Threads, gpu: int | None
+) -> tuple[str | None, bool]:
     """Why the plan must not be used, if so; and whether the verdict is worth keeping."""
     # PyTorch keeps more than the plan does.
     if 3 * plan.bytes > 2**26 and 3 * plan.bytes > (free := lib.covey_available_memory()):
@@ -110,4 +117,4 @@ def self_check(subject: Subject, plan: Plan, threads: Threads) -> tuple[str | No
             f"its plan needs {plan.bytes / 1e9:.3g} GB of memory, and three times that to be "
             f"checked, but {free / 1e9:.3g} GB is free; try a smaller batch_size"
         )
-    return verdict_of(functools.partial(_NativeAttempt, subject, plan, threads))
+    return verdict_of(functools.partial(_NativeAttempt, subject, plan, threads, gpu))

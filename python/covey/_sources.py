@@ -1,6 +1,7 @@
 """Reads tensors, Datasets and iterables as rounds of blocks, each source once for all members."""
 
 import copy
+import hashlib
 import itertools
 import numbers
 import time
@@ -32,6 +33,8 @@ DEFAULT_BATCH_SIZE = 32
 # How far a Dataset or an iterable is read ahead of the members.
 _AHEAD_BYTES = 32 << 20
 _AHEAD_SECONDS = 1.0
+
+_OUTLINED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,10 @@ class Source:
     def epoch(self) -> Iterator[Stretch]:
         raise NotImplementedError
 
+    def outline(self) -> str:
+        """Tells most sets of data apart, in any process, without running the user's code."""
+        raise NotImplementedError
+
     def _steps_for(self, rows: int) -> int:
         return sum(-(-rows // reader.batch_size) for reader in self.readers)
 
@@ -97,6 +104,15 @@ class Table(Source):
 
     def steps(self) -> int:
         return self._steps_for(self._length())
+
+    def outline(self) -> str:
+        length = self._length()
+        rows = torch.arange(0, length, 1 + length // _OUTLINED_ROWS)
+        rows = rows if self._rows is None else self._rows[rows]
+        digest = hashlib.sha256(str(length).encode())
+        for column in self._columns:
+            digest.update(column[rows].cpu().double().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def _blocks(self, batch_size: int, order: tuple[int, int] | None) -> list[Block]:
         full, left = divmod(self._length(), batch_size)
@@ -143,6 +159,9 @@ class Batches(Source):
     def steps(self) -> int | None:
         length = self._length()
         return None if length is None else length * len(self.readers)
+
+    def outline(self) -> str:
+        return f"{type(self._data).__name__} of {self._length()}"
 
     def inspect(self, members: Sequence[Member]) -> None:
         """A generator may well set a rate or a loss's weight; then it is not read ahead."""
@@ -385,6 +404,9 @@ class Sources:
     def steps(self) -> int | None:
         counts = [source.steps() for source in self.sources]
         return None if None in counts else sum(count or 0 for count in counts)
+
+    def outline(self) -> list[str]:
+        return [source.outline() for source in self.sources]
 
     def require_epochs(self, epochs: int) -> None:
         for source in self.sources:

@@ -57,6 +57,8 @@ class Trace:
     loss: Any = None
     outputs: list[Output] = field(default_factory=list)
     structure: Any = None  # of the outputs
+    calls: list[Any] = field(default_factory=list)  # of PyTorch's functions
+    autocasts_on_gpus: bool = False
 
     # For the native engine.
     graph: Graph = field(default_factory=Graph)
@@ -223,6 +225,7 @@ def _watched(
     size = _checked_size(purpose, result)
     leaves, structure = pytree.tree_flatten(result)
     trace = Trace(None, bounds, list(ops.backups), size)
+    trace.calls, trace.autocasts_on_gpus = functions.calls, functions.autocasts_on_gpus
     if purpose is Purpose.EVALUATE:
         trace.averaging = _averaging(
             member, functions.losses, result[0], result[2], snapshot.tensors

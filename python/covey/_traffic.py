@@ -11,20 +11,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from covey._cards import Card
 from covey._data import Block
+from covey._feeds import Feeds, edition_of
 
 _RESIDENT_SHARE = 0.25  # of a card's free memory; a larger tensor stays where it is
 _SURELY_FITS = 64 << 20  # bytes
 _IN_FLIGHT = 3  # deliveries per card. More would delay Ctrl-C, and fewer leave the card idle
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
 class Traffic:
     """That of one call."""
 
     def __init__(self) -> None:
+        self.feeds = Feeds()  # the native engine's
         # Each lasts as long as its column, which for a loader's is one stretch.
         self._copies: dict[Card, Any] = collections.defaultdict(WeakIdKeyDictionary)
         self._arrivals: dict[Card, collections.deque[Callable[[], None]]] = {}
@@ -34,11 +32,11 @@ class Traffic:
         if column.device == card.device:
             return column
         version, copy = self._copies[card].get(column, (None, None))
-        if version != _version(column):
+        if version != edition_of(column):
             size = column.nbytes
             fits = size <= _SURELY_FITS or size <= _RESIDENT_SHARE * card.free_bytes()
             copy = card.upload(column) if fits else None
-            self._copies[card][column] = (_version(column), copy)
+            self._copies[card][column] = (edition_of(column), copy)
         return column if copy is None else copy
 
     def leaves(

@@ -20,6 +20,7 @@ from covey._library import lib
 from covey._listener import Listener, location, storage_of, tensors_in
 
 # Each hands a tensor's values to Python or reaches into autograd, mostly without any op.
+_PLACING = frozenset({"to", "cuda", "cpu", "pin_memory"})
 _ESCAPES = frozenset(
     """item tolist numpy __array__ __bool__ __int__ __float__ __index__ __complex__ __contains__
     __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__ __set__ __delete__ apply_ map_ map2_
@@ -231,6 +232,8 @@ class FunctionWatcher(TorchFunctionMode):
         super().__init__()
         self._ops = ops
         self.losses: list[LossCall] = []
+        self.calls: list[Any] = []  # what was computed, in words that no device changes
+        self.autocasts_on_gpus = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -267,6 +270,10 @@ class FunctionWatcher(TorchFunctionMode):
         else:
             result = self._unrecorded(func, args, kwargs)
             self._record(name, args, kwargs, result)
+        if isinstance(result, Tensor) and name not in _PLACING:
+            given = (*args, *kwargs.values())
+            self.calls.append((name, *(repr(x) for x in given if isinstance(x, int | float))))
+            self.autocasts_on_gpus |= torch.is_autocast_enabled("cuda")
         if "reduction" in kwargs:
             self.losses.append(LossCall(result, func, args, kwargs))
         return result

@@ -3,10 +3,9 @@ list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 
 # All but main, for the tests and the fuzzer to link too.
 add_library(command_parts STATIC ${sources})
-target_link_libraries(command_parts PUBLIC supervisor_objects keeper_objects)
+target_link_libraries(command_parts PUBLIC supervisor_objects keeper_objects covey_archive)
 
 add_executable(covey_command main.c)
 target_link_libraries(covey_command PRIVATE command_parts)
-target_compile_definitions(covey_command PRIVATE COVEY_PROJECT_VERSION="${PROJECT_VERSION}")
 set_target_properties(covey_command PROPERTIES
   OUTPUT_NAME covey RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

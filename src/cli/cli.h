@@ -12,6 +12,9 @@ int devices_main(char **arguments);
 int ps_main(char **arguments);
 int logs_main(char **arguments);
 int cancel_main(char **arguments);
+int doctor_main(char **arguments);
+/* The doctor's process for one GPU. */
+int examine_main(void);
 
 /* Prints a job's log from `offset`, and moves that. False with errno set. */
 bool print_log(const char *folder, int64_t id, int64_t *offset);

@@ -2,13 +2,15 @@
  * fleet uses no processor time and survives a fork. */
 #include "fleet/fleet.h"
 
+#include "gpu/runner.h"
+
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-enum { STACK_BYTES = 2 << 20, NANOSECONDS = 1000000000 };
+enum { STACK_BYTES = 2 << 20, COMPILER_STACK_BYTES = 64 << 20, NANOSECONDS = 1000000000 };
 
 #define LONGEST_WAIT 1e9 /* seconds; beyond it, a deadline could overflow */
 
@@ -62,6 +64,7 @@ void covey_fleet_destroy(covey_fleet *fleet)
         free(w->frame.memory);
         free(w->staged.memory);
     }
+    close_runners(fleet);
     pthread_cond_destroy(&fleet->ended);
     pthread_mutex_destroy(&fleet->lock);
     free(fleet->member_memory.memory);
@@ -87,6 +90,9 @@ static int start_threads(covey_fleet *fleet, int count)
         if (error)
             break;
     }
+    pthread_attr_setstacksize(&attr, COMPILER_STACK_BYTES);
+    if (fleet->started_threads || !count)
+        start_runners(fleet, &attr);
     pthread_attr_destroy(&attr);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return error;
@@ -103,7 +109,7 @@ covey_status covey_fleet_start(covey_fleet *fleet, covey_task *tasks, int count)
     atomic_store(&fleet->team.helpers, 0);
     int equipped = atomic_load(&fleet->busy_threads);
     int error = start_threads(fleet, fleet->divisible ? fleet->thread_limit : equipped);
-    if (fleet->started_threads == 0)
+    if (fleet->started_threads == 0 && equipped)
         return FAIL(COVEY_SYSTEM, "no thread could be started: %s", strerror(error));
     /* Fewer threads than hoped still do all the work. */
     if (fleet->started_threads < equipped)
@@ -121,7 +127,12 @@ static struct timespec deadline_after(double seconds)
     return (struct timespec){now.tv_sec + nanoseconds / NANOSECONDS, nanoseconds % NANOSECONDS};
 }
 
-/* With the lock held. */
+/* These two with the lock held. */
+static bool is_busy(covey_fleet *fleet)
+{
+    return atomic_load(&fleet->busy_threads) > 0 || fleet->busy_runners > 0;
+}
+
 static void report_progress(const covey_fleet *fleet)
 {
     for (const member *m = fleet->members; m < fleet->members + fleet->member_count; m++) {
@@ -149,15 +160,16 @@ covey_status covey_fleet_wait(covey_fleet *fleet, double seconds)
     struct timespec deadline =
         deadline_after(seconds >= 0 && seconds < LONGEST_WAIT ? seconds : LONGEST_WAIT);
     pthread_mutex_lock(&fleet->lock);
-    for (int error = 0; atomic_load(&fleet->busy_threads) > 0 && error != ETIMEDOUT;)
+    for (int error = 0; is_busy(fleet) && error != ETIMEDOUT;)
         error = pthread_cond_timedwait(&fleet->ended, &fleet->lock, &deadline);
-    bool ended = atomic_load(&fleet->busy_threads) == 0;
+    bool ended = !is_busy(fleet);
     report_progress(fleet);
     pthread_mutex_unlock(&fleet->lock);
     if (!ended)
         return COVEY_RUNNING;
     for (int i = 0; i < fleet->started_threads; i++)
         pthread_join(fleet->workers[i].thread, NULL);
+    join_runners(fleet);
     fleet->running = false;
     return outcome(fleet);
 }

@@ -39,17 +39,20 @@ struct covey_fleet {
     team team;
     worker *workers;
     buffer member_memory;
+    struct runner *runners; /* one for each GPU that it has used */
 
     bool running, divisible;
     atomic_bool cancelled;
     covey_task *tasks;
     member *members;
-    int member_count, started_threads;
+    int member_count, cpu_member_count; /* the CPU's come first */
+    int started_threads;
     atomic_int busy_threads; /* those that may still take a turn */
 
     pthread_mutex_t lock; /* for what follows, and for members' progress */
     pthread_cond_t ended;
     member *head, *tail;
+    int busy_runners;
     char failure[MESSAGE_SIZE];
 };
 

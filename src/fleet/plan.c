@@ -1,6 +1,8 @@
 /* Runs the compiler's passes, and keeps what a step needs of their results. */
 #include "fleet/plan.h"
 
+#include "gpu/program.h"
+
 enum { LINE = 16 };
 
 /* The schedule's results: the loss, the outputs, then two per state. */
@@ -98,9 +100,12 @@ static void record(covey_plan *plan, const schedule *s, const result_list *list)
 }
 
 static covey_plan *compile(covey_graph *graph, const cpu_kernels *kernels,
-                           const covey_plan_options *options)
+                           const covey_plan_options *options, bool may_reside)
 {
-    schedule s = {.graph = graph, .plain = kernels->reference, .checks_only = options->checks_only};
+    schedule s = {.graph = graph,
+                  .plain = kernels->reference && !options->for_gpu,
+                  .checks_only = options->checks_only,
+                  .for_gpu = options->for_gpu};
     lowering l = {.s = &s, .kernels = kernels};
     result_list list;
     check_options(graph, options);
@@ -109,7 +114,7 @@ static covey_plan *compile(covey_graph *graph, const cpu_kernels *kernels,
     choose_layouts(&s);
     if (graph->status == COVEY_OK)
         fuse(&s);
-    if (graph->status == COVEY_OK)
+    if (graph->status == COVEY_OK && !s.for_gpu)
         lower(&l);
     if (graph->status == COVEY_OK)
         plan_memory(&s);
@@ -122,11 +127,19 @@ static covey_plan *compile(covey_graph *graph, const cpu_kernels *kernels,
                          .pass_count = l.count,
                          .output_count = options->output_count};
     record(plan, &s, &list);
+    if (graph->status == COVEY_OK && s.for_gpu)
+        plan->gpu = gpu_compile(plan, &s, may_reside);
     return plan;
 }
 
 covey_status covey_plan_create(covey_plan **plan, const covey_graph *graph,
                                covey_plan_options options)
+{
+    return plan_create(plan, graph, options, true);
+}
+
+covey_status plan_create(covey_plan **plan, const covey_graph *graph, covey_plan_options options,
+                         bool may_reside)
 {
     const cpu_kernels *kernels = NULL;
     covey_graph *clone = NULL;
@@ -137,7 +150,7 @@ covey_status covey_plan_create(covey_plan **plan, const covey_graph *graph,
     if (status == COVEY_OK)
         status = graph_clone(&clone, graph);
     if (status == COVEY_OK) {
-        *plan = compile(clone, kernels, &options);
+        *plan = compile(clone, kernels, &options, may_reside);
         status = covey_graph_status(clone);
     }
     if (status != COVEY_OK) {
@@ -155,9 +168,19 @@ void covey_plan_destroy(covey_plan *plan)
 
 covey_plan_info covey_plan_describe(const covey_plan *plan)
 {
-    return (covey_plan_info){plan->kernels->name,
-                             (plan->arena_size + plan->batch_size) * (int64_t)sizeof(float),
-                             plan->pass_count};
+    const gpu_program *gpu = plan->gpu;
+    int64_t floats = (gpu ? gpu->arena_size : plan->arena_size) + plan->batch_size;
+    covey_plan_info info = {plan->kernels->name, floats * (int64_t)sizeof(float),
+                            .passes = plan->pass_count};
+    if (!gpu)
+        return info;
+    for (int i = 0; i < gpu->launch_count; i++)
+        info.passes += gpu->launches[i].blocks[0] > 0;
+    info.kernels = gpu->is_resident ? "resident cuda" : "cuda";
+    info.flops = gpu->flops;
+    info.moved_bytes = gpu->moved_bytes;
+    info.source = gpu->source;
+    return info;
 }
 
 bool covey_plan_trains(const covey_plan *plan, int state)

@@ -24,6 +24,7 @@ typedef struct plan_binding {
 struct covey_plan {
     covey_graph *graph; /* a clone, which also owns all the memory below */
     const cpu_kernels *kernels;
+    const struct gpu_program *gpu; /* a plan for GPUs has this in place of passes */
     pass *passes;
     plan_state *states;
     plan_input *inputs;
@@ -34,3 +35,7 @@ struct covey_plan {
     double work;
     bool divisible; /* whether other threads can help with a step */
 };
+
+/* covey_plan_create. Tests of the other kernels deny a small plan its resident one. */
+covey_status plan_create(covey_plan **plan, const covey_graph *graph, covey_plan_options options,
+                         bool may_reside);

@@ -1,6 +1,7 @@
 /* Decides, before a run starts, how its members will share threads, batches and memory. */
 #include "fleet/batch.h"
 #include "fleet/fleet.h"
+#include "gpu/runner.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -50,6 +51,8 @@ static int compare_batches(const covey_task *a, const covey_task *b)
 static int compare_members(const void *left, const void *right)
 {
     const covey_task *a = ((const member *)left)->task, *b = ((const member *)right)->task;
+    if (a->plan->gpu || b->plan->gpu)
+        return !a->plan->gpu ? -1 : !b->plan->gpu ? 1 : compare_gpu_members(a, b);
     if (a->plan->work != b->plan->work)
         return a->plan->work > b->plan->work ? -1 : 1;
     int order = compare_batches(a, b);
@@ -59,7 +62,7 @@ static int compare_members(const void *left, const void *right)
 static void size_turns(covey_fleet *fleet, int threads)
 {
     member *members = fleet->members;
-    int count = fleet->member_count;
+    int count = fleet->cpu_member_count;
     for (int first = 0, end = 0; first < count; first = end) {
         int64_t steps = 0;
         for (; end < count && !compare_batches(members[first].task, members[end].task); end++)
@@ -81,7 +84,7 @@ static needs measure(const covey_fleet *fleet, const covey_task *tasks)
 {
     needs most = {0};
     int64_t largest = 0;
-    for (const member *m = fleet->members; m < fleet->members + fleet->member_count; m++) {
+    for (const member *m = fleet->members; m < fleet->members + fleet->cpu_member_count; m++) {
         const covey_plan *plan = m->task->plan;
         int64_t staged = plan->batch_size * (m->shares_batches ? m->turn : 1);
         most.arena = max64(most.arena, plan->arena_size * (int64_t)sizeof(float));
@@ -155,18 +158,25 @@ covey_status prepare_run(covey_fleet *fleet, covey_task *tasks, int count)
     member *members = fleet->members = fleet->member_memory.memory;
     fleet->member_count = count;
     fleet->divisible = false;
+    int on_cpu = 0;
     for (int i = 0; i < count; i++) {
         members[i] = (member){.task = &tasks[i]};
         fleet->divisible |= tasks[i].plan->divisible;
+        on_cpu += !tasks[i].plan->gpu;
     }
     qsort(members, (size_t)count, sizeof *members, compare_members);
-    for (int i = 0; i + 1 < count; i++)
+    fleet->cpu_member_count = on_cpu;
+    fleet->failure[0] = '\0';
+    atomic_store(&fleet->busy_threads, 0);
+    TRY(prepare_runners(fleet, members + on_cpu, count - on_cpu));
+    if (!on_cpu)
+        return COVEY_OK;
+
+    for (int i = 0; i + 1 < on_cpu; i++)
         members[i].next = &members[i + 1];
     fleet->head = members;
-    fleet->tail = &members[count - 1];
-    fleet->failure[0] = '\0';
-
-    int threads = (int)min64(fleet->thread_limit, count);
+    fleet->tail = &members[on_cpu - 1];
+    int threads = (int)min64(fleet->thread_limit, on_cpu);
     size_turns(fleet, threads);
     return equip_workers(fleet, tasks, threads);
 }

@@ -69,16 +69,32 @@ static bool reads(const fusion *f, int number, covey_value value)
     return false;
 }
 
+/* Whether the group reduces to any shape but this one, which may be NULL. */
+static bool reduces_otherwise(const fusion *f, int number, const covey_shape *shape)
+{
+    const group *g = &f->s->groups[number];
+    for (int at = 0; at < g->count; at++) {
+        const node *n = node_of(f->s->graph, g->nodes[at]);
+        if (n->op->kind == KIND_REDUCTION && !(shape && shape_equal(&n->shape, shape)))
+            return true;
+    }
+    return false;
+}
+
 /* The group that n can join, or -1. */
 static int find_host(const fusion *f, const node *n)
 {
     const readers *r = &f->readers[n->id];
+    bool can_sink = r->first > r->first_apart && has_room_for(f, r->first, n);
     if (n->op->kind == KIND_ELEMENTWISE)
-        return r->first > r->first_apart && has_room_for(f, r->first, n) ? r->first : -1;
+        return can_sink ? r->first : -1;
+    if (f->s->for_gpu && n->op->has_epilogue)
+        return can_sink && !reduces_otherwise(f, r->first, NULL) ? r->first : -1;
     if (n->op->kind == KIND_REDUCTION) {
         int next = f->s->group_count - 1;
         for (int number = next; number > r->first && number > next - REACH; number--)
-            if (has_room_for(f, number, n) && reads(f, number, n->inputs[0]))
+            if (has_room_for(f, number, n) && reads(f, number, n->inputs[0]) &&
+                !(f->s->for_gpu && reduces_otherwise(f, number, &n->shape)))
                 return number;
     }
     return -1;

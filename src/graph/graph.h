@@ -61,6 +61,7 @@ typedef struct op {
     bool (*view)(placement *out, const node *n, const node *source);
     /* Element-wise ops. */
     float (*scalar)(float a, float b, float c);
+    const char *formula; /* the same, as source for a GPU */
     int arity;
 } op;
 

@@ -241,6 +241,10 @@ static axis_order choose_order(const schedule *s, const node *n, const demand *o
 {
     if (s->plain || n->op->kind == KIND_STATE || n->op->kind == KIND_CONSTANT)
         return row_major;
+    if (s->for_gpu && n->op->layout == LAYOUT_CONV_WEIGHT_GRADIENT)
+        return own->has_wish ? own->wish : row_major;
+    if (s->for_gpu && n->op->layout == LAYOUT_MATMUL && own->has_wish)
+        return own->wish;
     if (rules[n->op->layout].result)
         return *rules[n->op->layout].result;
     if (n->op->layout == LAYOUT_MATMUL)
@@ -294,7 +298,7 @@ static void place_in_lanes(schedule *s, demand *demands, node *n, int axis)
 {
     axis_order order =
         n->shape.rank == 3 ? (axis_order){{2, 1, 0}} : (axis_order){{1 - axis, 3, 2, axis}};
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i < 2 && !s->for_gpu; i++)
         if (input_of(s->graph, n, i)->place.strides[axis] != 1)
             n->inputs[i] = copy_in(s, demands, n->inputs[i], &order);
     const demand *own = &demands[n->id];
@@ -325,7 +329,7 @@ static void place_node(schedule *s, demand *demands, node *n)
         return;
     }
     for (int i = 0; i < n->input_count; i++) {
-        const axis_order *rule = operand_rule(s, n, i);
+        const axis_order *rule = s->for_gpu ? NULL : operand_rule(s, n, i);
         if (multiplies && is_interleaved(input_of(s->graph, n, i)))
             rule = &row_major;
         if (rule && !is_dense_in(input_of(s->graph, n, i), rule))

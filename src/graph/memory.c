@@ -74,6 +74,7 @@ void plan_memory(schedule *s)
     s->offsets = graph_allocate(s->graph, count, sizeof *s->offsets);
     if (!last_use || !a.live || !s->offsets)
         return;
+    s->arena_size = 0;
     for (size_t id = 0; id < count; id++)
         s->offsets[id] = -1;
     find_last_uses(last_use, s);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/graph.h"
+#include "graph/ops/scalar.h"
 
 /* Element-wise functions that continue covey_function but are not public. */
 enum {
@@ -15,12 +16,6 @@ enum {
     FUNCTION_SILU_SLOPE,
     FUNCTION_COUNT,
 };
-
-#define SQRT_HALF 0.70710678F
-#define NORMAL_PEAK 0.39894228F /* 1 / sqrt(2 pi) */
-/* GELU's tanh form is x * sigmoid(GELU_SCALE * (x + GELU_CUBIC * x^3)). */
-#define GELU_SCALE 1.59576912F
-#define GELU_CUBIC 0.044715F
 
 extern const op elementwise_ops[FUNCTION_COUNT];
 extern const op op_matmul, op_conv, op_conv_input_gradient, op_conv_weight_gradient;
@@ -64,6 +59,7 @@ covey_value scatter(covey_graph *graph, covey_value x, const covey_shape *shape,
 placement slice_placement(const placement *whole, slicing slice);
 /* Makes each step that computes `allowed.result` verify x before it changes anything. */
 void require_bounds(covey_graph *graph, covey_value x, bounds allowed);
+void describe_violation(char *message, const bounds *allowed, float value);
 
 float reduction_identity(int function);
 uint64_t draw_key(const node *n, const call *c);

@@ -7,7 +7,8 @@
 enum { MAX_GROUP = 12 };
 
 /* Nodes that run as one kernel, in order. Either element-wise ops and reductions over one shape,
- * or one other op and perhaps its epilogue. */
+ * or one other op and perhaps its epilogue. On a GPU the reductions share their axes, and the
+ * epilogue may be any element-wise ops. */
 typedef struct group {
     covey_value nodes[MAX_GROUP];
     int count;
@@ -18,6 +19,7 @@ typedef struct schedule {
     covey_graph *graph;
     bool plain; /* row-major and unfused, so that the reference kernels judge those passes too */
     bool checks_only;
+    bool for_gpu; /* its kernels take any strides, and every copy is a launch */
 
     /* What must be readable after the last kernel. Layout makes each one row-major, in the arena.
      * Entries may be COVEY_NONE. */

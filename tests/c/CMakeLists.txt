@@ -2,15 +2,16 @@ find_library(CMOCKA cmocka REQUIRED)
 
 add_library(harness OBJECT harness.c cases.c)
 target_link_libraries(harness PUBLIC covey_objects ${CMOCKA})
+target_include_directories(harness PUBLIC .)
+# The harness counts these calls, and makes them fail.
+target_link_options(harness PUBLIC
+  "LINKER:--wrap=calloc,--wrap=malloc,--wrap=aligned_alloc,--wrap=pthread_create")
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
 foreach(source ${tests})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE harness covey_objects)
-  # The harness counts these calls, and makes them fail.
-  target_link_options(${name} PRIVATE
-    "LINKER:--wrap=calloc,--wrap=malloc,--wrap=aligned_alloc,--wrap=pthread_create")
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 target_link_libraries(test_placement PRIVATE command_parts)
@@ -29,3 +30,5 @@ file(GLOB doubles CONFIGURE_DEPENDS ../doubles/*.c)
 file(GLOB nvidia_headers ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/nvidia/*/include)
 add_library(doubles OBJECT EXCLUDE_FROM_ALL ${doubles})
 target_include_directories(doubles SYSTEM PRIVATE ${nvidia_headers} ${PROJECT_SOURCE_DIR}/src)
+
+add_subdirectory(gpu)

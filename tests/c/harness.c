@@ -3,6 +3,7 @@
 #include "base/hash.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -208,4 +209,37 @@ covey_status run_trainees(trainee *trainees, int count, int threads)
     for (int i = 0; i < count; i++)
         trainees[i].task = tasks[i];
     return status;
+}
+
+void build_case(model *m, const test_case *c, int seed)
+{
+    seed_numbers((uint64_t)seed);
+    model_open(m);
+    c->build(m);
+    if (covey_graph_status(m->graph) != COVEY_OK)
+        fail_msg("%s, seed %d: %s", c->name, seed, covey_last_error());
+}
+
+/* The largest difference, against the largest value. */
+static double difference(const float *found, const float *expected, int64_t count)
+{
+    double worst = 0, scale = 0.05;
+    for (int64_t i = 0; i < count; i++) {
+        double gap = fabs((double)found[i] - expected[i]);
+        worst = isnan(gap) ? INFINITY : fmax(worst, gap);
+        scale = fmax(scale, fabsf(expected[i]));
+    }
+    return worst / scale;
+}
+
+double worst_difference(const trainee *found, const trainee *expected, const model *m)
+{
+    double worst =
+        difference(found->output, expected->output, shape_size(shape_of(m->graph, m->output)));
+    for (int i = 0; i < m->state_count; i++) {
+        const covey_state *a = &found->states[i], *b = &expected->states[i];
+        worst = fmax(worst, difference(a->gradient, b->gradient, m->sizes[i]));
+        worst = fmax(worst, difference(a->data, b->data, m->sizes[i]));
+    }
+    return worst;
 }

@@ -69,3 +69,6 @@ extern const test_case test_cases[];
 extern const int test_case_count;
 /* A small convolutional network with dropout and batch norm, whose passes have several parts. */
 void build_network(model *m);
+void build_case(model *m, const test_case *c, int seed);
+/* Of the outputs, gradients and states, each against its largest value. */
+double worst_difference(const trainee *found, const trainee *expected, const model *m);

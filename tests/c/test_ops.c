@@ -11,44 +11,11 @@ static int seed_count(void)
     return wanted ? (int)strtol(wanted, NULL, 10) : 40;
 }
 
-static void build_case(model *m, const test_case *c, int seed)
-{
-    seed_numbers((uint64_t)seed);
-    model_open(m);
-    c->build(m);
-    if (covey_graph_status(m->graph) != COVEY_OK)
-        fail_msg("%s, seed %d: %s", c->name, seed, covey_last_error());
-}
-
 static void take_one_step(trainee *t, const model *m, const covey_plan *plan)
 {
     trainee_open(t, m, plan, 1);
     t->optimizer.lr = 0;
     assert_int_equal(run_trainees(t, 1, 2), COVEY_OK);
-}
-
-/* The largest difference, against the largest value. */
-static double difference(const float *found, const float *expected, int64_t count)
-{
-    double worst = 0, scale = 0.05;
-    for (int64_t i = 0; i < count; i++) {
-        double gap = fabs((double)found[i] - expected[i]);
-        worst = isnan(gap) ? INFINITY : fmax(worst, gap);
-        scale = fmax(scale, fabsf(expected[i]));
-    }
-    return worst / scale;
-}
-
-static double worst_difference(const trainee *found, const trainee *expected, const model *m)
-{
-    double worst =
-        difference(found->output, expected->output, shape_size(shape_of(m->graph, m->output)));
-    for (int i = 0; i < m->state_count; i++) {
-        const covey_state *a = &found->states[i], *b = &expected->states[i];
-        worst = fmax(worst, difference(a->gradient, b->gradient, m->sizes[i]));
-        worst = fmax(worst, difference(a->data, b->data, m->sizes[i]));
-    }
-    return worst;
 }
 
 static void fast_paths_match_the_reference(void **state)

@@ -1,7 +1,7 @@
 /* For LD_PRELOAD: files of FAKE_HOST stand in for /proc/meminfo and /proc/vmstat, and the files nfs
  * and nolocks there make every file system look like NFS, or refuse locks. */
 #undef _FORTIFY_SOURCE
-#include "jobs/common/symbol.h"
+#include "base/symbol.h"
 
 #include <errno.h>
 #include <fcntl.h>

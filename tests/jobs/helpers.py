@@ -13,9 +13,9 @@ from pathlib import Path
 COVEY = os.environ.get("COVEY_TEST_COMMAND") or str(Path(sys.executable).with_name("covey"))
 
 
-def command(*arguments, status=0, **options):
+def command(*arguments, status=0, timeout=60, **options):
     result = subprocess.run(
-        [COVEY, *map(str, arguments)], capture_output=True, text=True, timeout=60, **options
+        [COVEY, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
     )
     assert result.returncode == status, result.stdout + result.stderr
     assert "Sanitizer" not in result.stderr

@@ -42,6 +42,12 @@ def test_early_stopping_counts_the_lines_with_its_metric():
     assert [(job["state"], job["message"]) for job in ps("d")] == [("stopped", "stopped at step 4")]
 
 
+def test_a_score_that_is_no_number_stops_nothing():
+    said = command("run", "--grid=x=1,2", *ASHA, "--", "echo", "acc 9{x}%").stderr
+    assert "2 done" in said
+    assert "is no number" in said
+
+
 def test_a_policy_that_heard_nothing_is_mentioned():
     assert "no job reported acc" in command("run", *ASHA[2:], "--", "true").stderr
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,7 @@ def test_a_poor_job_takes_the_state_of_a_good_one_at_its_own_step():
     assert results.configs == [items[0], poor[3][4]]
     assert items[1] == {"lr": 0.01, "size": 8, "name": "poor"}
     assert results.schedule(1) == [(0, {"lr": 0.5, "size": 16}), (4, results.lineage[1].config)]
-    assert not os.listdir("tmp")
+    assert not list(Path("tmp").glob("covey*"))
 
 
 def test_an_option_outside_the_space_comes_along_and_the_items_group_gets_the_rate():
@@ -179,6 +180,37 @@ def test_a_state_from_other_code_or_a_damaged_one_is_not_resumed(caplog):
     state.write_bytes(state.read_bytes()[:99])
     assert attempt(2).endswith("2 from 0")
     assert "cannot be read" in caplog.text
+    (state,) = Path("d/states/0").iterdir()
+    with zipfile.ZipFile(state) as archive:
+        weight = next(entry for entry in archive.infolist() if entry.filename.endswith("data/0"))
+    content = state.read_bytes()
+    at = content.index(bytes(4), content.index(b"ZZZZ", weight.header_offset))
+    state.write_bytes(content[:at] + b"\1" + content[at + 1 :])
+    assert attempt(2).endswith("2 from 0")
+    assert "checksum is wrong" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["resume", "own checkpoint", "own checkpoint and step"])
+def test_a_job_that_starts_again_trains_each_epoch_once(way):
+    def train(config):
+        job, (state, step) = covey.job(), one_weight(config)
+        first = job.resume(state) if way == "resume" else 0
+        if way != "resume" and (job.dir / "own").exists():
+            first, state["model"][0].weight.data = torch.load(job.dir / "own")
+        for epoch in range(first, 6):
+            step()
+            scores = {"loss": -epoch} if epoch % 2 == 0 or way != "resume" else {"other": 0}
+            job.report(scores, step=epoch if "step" in way else None, state=state)
+            if way == "resume":
+                job.report({"loss": -epoch - 0.5})
+            torch.save((epoch + 1, state["model"][0].weight.data), job.dir / "own")
+            assert epoch != 3 or first
+        return state["model"][0].weight.item()
+
+    policy = covey.EarlyStopping(patience=9)
+    results = covey.map(train, [{"lr": 1}], policy=policy, retries=1, dir="d")
+    assert results == [6]
+    assert len(results.reports[0]) == {"resume": 12, "own checkpoint": 2}.get(way, 6)
 
 
 def test_asha_stops_a_job_at_its_report_and_it_stays_stopped():
@@ -327,15 +359,19 @@ def test_a_mistake_fails_at_the_first_report(make, space, message):
     assert results.reports[1] == []
 
 
-def test_a_script_under_the_command_is_stopped_at_its_report():
+def test_a_script_under_the_command_resumes_and_is_stopped_at_its_report():
     code = """
-        import covey
-        for epoch in range(5):
-            covey.job().report({"loss": 1})
-            print("after", epoch)
+        import covey, torch
+        print("size 12", flush=True)
+        state = {"model": torch.nn.Linear(1, 1)}
+        for epoch in range(covey.job().resume(state), 5):
+            covey.job().report({"loss": 1}, state=state)
+            raise SystemExit(f"epoch {epoch}")
     """
-    jobs = run("--policy=early-stopping", "--minimize=loss", "--patience=1", "--", *script(code))
-    assert (states(jobs), logs(jobs)) == (["stopped"], ["after 0\n"])
+    policy = ["--policy=early-stopping", "--minimize=loss", "--patience=1", "--retries=1"]
+    rules = [r"--metric=size=size (\d+)", r"--metric=loss=loss (\d+)"]
+    jobs = run(*policy, *rules, "--", *script(code))
+    assert (states(jobs), logs(jobs)[0].count("epoch")) == (["stopped"], 1)
 
 
 def test_pbt_needs_dicts_and_outside_a_job_the_board_is_its_own():

@@ -112,7 +112,7 @@ class Job:
             )
 
     def resume(self, state: Mapping[str, Any]) -> int:
-        """Loads what an earlier attempt last published, and gives how many steps it had reported.
+        """Loads what an earlier attempt last published, and counts its reports with `state`.
 
         Without one it gives 0, so write `for epoch in range(job.resume(state), epochs)`.
         """

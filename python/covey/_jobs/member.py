@@ -9,10 +9,10 @@ from typing import Any
 
 from covey._jobs import labels, publishing, wire
 from covey._jobs.results import read_report
-from covey._population import lineage, states
+from covey._population import lineage, sketches, states
 from covey._population.knobs import Knobs, find_option
 from covey._population.options import Option, is_number
-from covey._population.policies import PBT, EarlyStopping, Policy, space_of
+from covey._population.policies import PBT, Policy, space_of
 from covey._population.states import Parts, State
 
 _PLAIN = (bool, int, float, str)
@@ -31,7 +31,8 @@ class Member:
         self.config: Any = {}
         self.is_stopped = False
         self.final_state: State | None = None
-        self._steps = self._reports = 0
+        self._steps = self._reports = self._states_reported = 0
+        self._first: dict[str, Any] = {}  # the step and sketch of its first report
         self._has_begun = False
         self._parts: Parts = {}
         self._knobs: Knobs | None = None
@@ -92,6 +93,7 @@ class Member:
             "plain": {key: value for key, value in config.items() if type(value) in _PLAIN},
             "values": lineage.encode(self._meet(parts).read(), self._space),
             "state": states.state_of(parts),
+            "first": self._first,
         }
         return publishing.publish(contents, self._folder)
 
@@ -118,14 +120,20 @@ class Member:
         if parts is not None:
             self._meet(parts)
         if self._policy and not self._has_begun:
+            self._first = {"step": step, "sketch": sketches.of(states.state_of(parts or {}))}
             with contextlib.suppress(ValueError):  # another of the job's processes has reported
-                self._reports_to_skip = self._resume(None)[1]
+                self._rejoin()
         self._has_begun = True
         if self._reports_to_skip:
             self._reports_to_skip -= 1
             return self._hold(parts)
         counts = self._policy is None or self._policy.metric in metrics
-        self._last = {"step": self._reports + 1 if step is None else step, "metrics": packed}
+        self._states_reported += parts is not None
+        self._last = {
+            "step": self._reports + 1 if step is None else step,
+            "metrics": packed,
+            "counts": [self._reports + 1, self._states_reported],
+        }
         name = self._publish_if_due(parts) if counts else 0
         answer = self._ask(
             "report", "" if step is None else step, packed, name, self._config_if_changed()
@@ -137,24 +145,26 @@ class Member:
 
     def _stop(self, best: bytes, parts: Parts | None) -> None:
         self.is_stopped = True
-        stops_early = isinstance(self._policy, EarlyStopping)
-        if best and getattr(self._policy, "restore_best", True):
-            self.final_state = publishing.read(best)["state"]
-            if self.final_state is not None and self.final_state.keys() == self._parts.keys():
-                states.take_over(self._parts, states.copy_of(self.final_state))
-        elif stops_early and parts is not None:
+        saved = self._read(best) if best and getattr(self._policy, "restore_best", True) else None
+        if saved is not None:
+            self.final_state = saved["state"]
+            if saved["state"].keys() == self._parts.keys():
+                states.take_over(self._parts, states.copy_of(saved["state"]))
+        elif parts is not None:
             self.final_state = states.copy_of(states.state_of(parts), "cpu")
         raise Stop
 
-    def _read(self, path: bytes) -> dict[str, Any] | None:
+    def _read(self, path: bytes, verifies: bool = True) -> dict[str, Any] | None:
         try:
+            if verifies:
+                publishing.verify(path)
             return publishing.read(path)
         except Exception as error:  # as after a power cut
             self._notice(f"the state {wire.text(path)} cannot be read, and is passed over: {error}")
             return None
 
     def _copy(self, path: bytes, parts: Parts) -> bool:
-        donor = self._read(path)
+        donor = self._read(path, verifies=publishing.is_from_an_earlier_boot(path))
         if donor is None:
             return False
         if donor["state"].keys() != parts.keys():
@@ -197,22 +207,44 @@ class Member:
         self._return_to(own, parts or {})
         return True
 
-    def _resume(self, parts: Parts | None) -> tuple[int, int]:
-        """Gives how many steps and reports stand."""
+    def _saved(self) -> dict[str, Any] | None:
         (self._held_at,) = self._ask("fetch", "")
-        own = self._read(self._held_at) if self._held_at else None
-        if own is not None:
-            self._steps, self._reports = map(int, self._ask("resume"))
-            if parts is not None:
-                self._return_to(own, parts)
-        return self._steps, self._reports
+        return self._read(self._held_at) if self._held_at else None
+
+    def _carry_on_from(self, saved: dict[str, Any]) -> None:
+        self._steps = int(self._ask("resume")[0])
+        self._reports, self._states_reported = saved["counts"]
+        self._first = saved["first"]
+
+    def _rejoin(self) -> None:
+        """At the first report of a job that has not called `resume`. Holding one that has a
+        checkpoint of its own would undo its training, so it must be seen to have begun again."""
+        saved = self._saved()
+        if saved is None:
+            return
+        step, sketch, first = self._first["step"], self._first["sketch"], saved["first"]
+        if (
+            first
+            and step == first["step"]
+            and sketches.is_back_at(sketch, first["sketch"], sketches.of(saved["state"]))
+        ):
+            self._carry_on_from(saved)
+            self._reports_to_skip = self._reports
+            self._notice("a job repeats epochs to reach its saved state; job.resume skips them")
+        elif step is not None and step > saved["step"]:
+            self._carry_on_from(saved)
+        else:
+            self._notice("a job did not call job.resume, so it is ranked as a new one")
 
     def resume(self, parts: Parts) -> int:
         if self._has_begun:
             raise RuntimeError("resume must come once, before the job's first report")
         self._has_begun = True
         self._meet(parts)
-        return self._resume(parts)[0]
+        if saved := self._saved():
+            self._carry_on_from(saved)
+            self._return_to(saved, parts)
+        return self._states_reported
 
     def board(self) -> list[publishing.Standing]:
         rows = map(wire.unpack, self._ask("board"))

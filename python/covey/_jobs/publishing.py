@@ -1,6 +1,8 @@
 """The files in which a job publishes its state. src/jobs/supervisor/states.c looks after them."""
 
 import os
+import time
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,19 @@ def publish(contents: dict[str, Any], job_folder: Path) -> int:
         raise returning.CannotSave(f"cannot make the folder {folder}: {error.strerror}") from error
     returning.save_state(contents, str(path))
     return name
+
+
+def is_from_an_earlier_boot(path: bytes) -> bool:
+    """Only such a file can have been damaged by a power cut."""
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return not os.path.exists(path) or os.path.getmtime(path) < booted
+
+
+def verify(path: bytes) -> None:
+    with zipfile.ZipFile(os.fsdecode(path)) as archive:
+        # PyTorch can be told to write no checksums.
+        if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+            raise ValueError("its checksum is wrong")
 
 
 def read(path: bytes) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A policy at work on a fleet. It lasts from one `fit` to the next, and `save` keeps it."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from covey._population.board import Board
 from covey._population.knobs import Attribute, Knobs
 from covey._population.lineage import Copy, Values
 from covey._population.policies import PBT, EarlyStopping, Policy, space_of
+from covey._sources import Sources
 
 # What a saved fleet holds of its population. All else follows from ranking the scores again.
 Record = dict[str, Any]
@@ -22,8 +23,8 @@ Record = dict[str, Any]
 class Standing:
     """What the members share between calls."""
 
-    def __init__(self, members: Sequence[Member], record: Record, is_loaded: bool = False) -> None:
-        self.members, self.record, self.is_loaded = list(members), record, is_loaded
+    def __init__(self, members: Sequence[Member], record: Record) -> None:
+        self.members, self.record = list(members), record
         for member in members:
             member.standing = self
 
@@ -46,17 +47,15 @@ def _roots(member: Member) -> dict[str, Any]:
     return {name: helper for name, helper in helpers.items() if helper is not None} | member.parts()
 
 
-def plain_attributes(
-    members: Sequence[Member], record: Record
-) -> Iterator[tuple[Member, Attribute, Values, str]]:
-    """The numbers and text that PBT has set outside any state_dict, each with its place in the
-    record. A choice among objects can be set only by a `fit` whose policy has those objects."""
-    for member, values in zip(members, record["attributes"], strict=False):
-        roots = _roots(member)
-        for key, value in values.items():
-            root, _, path = key.partition(".")
-            if root in roots and not isinstance(value, dict):
-                yield member, Attribute(roots[root], path), values, key
+def plain_attributes(member: Member, values: Values) -> dict[str, Attribute]:
+    """Those that hold numbers or text. A choice among objects can be set only by a `fit` whose
+    policy has those objects."""
+    roots, paths = _roots(member), {key: key.split(".", 1) for key in values}
+    return {
+        key: Attribute(roots[root], path)
+        for key, (root, path) in paths.items()
+        if root in roots and not isinstance(values[key], dict)
+    }
 
 
 def _knobs_of(members: Sequence[Member], policy: PBT) -> list[Knobs]:
@@ -86,15 +85,20 @@ def _knobs_of(members: Sequence[Member], policy: PBT) -> list[Knobs]:
 class Population:
     """For one call of `fit`."""
 
-    def __init__(self, members: Sequence[Member], policy: Policy) -> None:
+    def __init__(self, members: Sequence[Member], policy: Policy, scored_on: Sources) -> None:
         self._members, self._policy, self._space = members, policy, space_of(policy)
+        # A best score on other data says nothing about this.
+        self._data = scored_on.outline() if isinstance(policy, EarlyStopping) else None
         self.metric = policy.metric
         self._knobs = _knobs_of(members, policy) if isinstance(policy, PBT) else []
         self._keeps_best = isinstance(policy, EarlyStopping) and policy.restore_best
         for member in members if self._keeps_best else ():
             member.parts()  # which fails now, if it would later
         record = Standing.of(members)
-        if record is None or record["policy"] != policy._description():
+        if record is None or (record["policy"], record["data"]) != (
+            policy._description(),
+            self._data,
+        ):
             record = self._new_record()
         self._record = record
         self._board = Board(policy, len(members), record["seed"])
@@ -108,7 +112,7 @@ class Population:
             "policy": self._policy._description(),
             "seed": self._members[0].seed,
             "origins": [lineage.encode(knobs.read(), self._space) for knobs in self._knobs],
-            "attributes": [],
+            "data": self._data,
             "scores": [],
             "copies": [],
             "best": {},
@@ -123,12 +127,10 @@ class Population:
 
     def restore_choices(self) -> None:
         """Sets the attributes that `load` could not."""
-        loaded: Standing | None = self._members[0].standing
-        if loaded and loaded.is_loaded and loaded.record is self._record:
-            for knobs, values in zip(self._knobs, self._record["attributes"], strict=True):
-                for key, value in values.items():
-                    if isinstance(value, dict) and value["choice"] is not None:
-                        knobs.attributes()[key].write(self._space[key]._decode(value))
+        for member, knobs in zip(self._members, self._knobs, strict=False):
+            for key in member.unrestored & knobs.attributes().keys():
+                knobs.attributes()[key].write(self._space[key]._decode(member.varied[key]))
+                member.unrestored.remove(key)
 
     def begin(self) -> None:
         """Once the call's arguments have passed their checks."""
@@ -136,10 +138,9 @@ class Population:
         self._note_attributes()
 
     def _note_attributes(self) -> None:
-        self._record["attributes"] = [
-            lineage.encode({key: a.read() for key, a in knobs.attributes().items()}, self._space)
-            for knobs in self._knobs
-        ]
+        for member, knobs in zip(self._members, self._knobs, strict=False):
+            values = {key: attribute.read() for key, attribute in knobs.attributes().items()}
+            member.varied |= lineage.encode(values, self._space)
 
     def active(self) -> list[Member]:
         return [m for position, m in enumerate(self._members) if position not in self.stopped]

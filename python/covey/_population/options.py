@@ -38,17 +38,28 @@ class Option:
         self._optimizers = optimizers
         self._schedulers = [inner for outer in schedulers for inner in nested_schedulers(outer)]
         self._in_groups, self._in_lists = _SOURCES.get((self._name, self._position), ((), ()))
-        values = [self._get(slots[0]) for slots in self._slots()]
-        merits = [
-            (is_number(given) and given in map(self._get, slots), is_number(value) and value != 0)
-            for slots, value in zip(self._slots(), values, strict=True)
+        # Kept in the groups while the option is zero, so that it goes wherever their state does.
+        self._ratio_key = f"covey_ratio_of_{name}"
+        holds_given = [
+            given in map(self._get, slots) for slots in self._slots() if is_number(given)
         ]
-        self._anchor = merits.index(max(merits))
-        # For the way back from zero, where the ratios are lost.
-        self._ratios = [
-            value / values[self._anchor] if merits[self._anchor][1] and is_number(value) else 1
-            for value in values
+        self._given_group = holds_given.index(True) if any(holds_given) and given else None
+
+    def _weights(self) -> list[float]:
+        """The groups' values, in proportion."""
+        groups = list(self._slots())
+        values = [
+            max(map(self._get, slots)) if len(slots) > 1 else self._get(slots[0])
+            for slots in groups
         ]
+        values = [value if is_number(value) else 1 for value in values]
+        return values if any(values) else [slots[0][0].get(self._ratio_key, 1) for slots in groups]
+
+    @property
+    def _anchor(self) -> int:
+        if self._given_group is not None:
+            return self._given_group
+        return next(number for number, weight in enumerate(self._weights()) if weight)
 
     @staticmethod
     def is_in(name: str, optimizer: Any) -> bool:
@@ -112,11 +123,17 @@ class Option:
             self._scale(value, current)
 
     def _scale(self, value: float, current: float) -> None:
+        weights = self._weights()
+        ratios = [weight / (weights[self._anchor] or 1) for weight in weights]
         changes = [
             (slot, self._get(slot) / current * value if current else ratio * value)
-            for slots, ratio in zip(self._slots(), self._ratios, strict=True)
+            for slots, ratio in zip(self._slots(), ratios, strict=True)
             for slot in slots
         ]
+        for slots, ratio in zip(self._slots(), ratios, strict=True):
+            slots[0][0].pop(self._ratio_key, None)
+            if value == 0 and ratio != 1:
+                slots[0][0][self._ratio_key] = ratio
         for slot, scaled in changes:
             is_whole = type(value) is int and type(self._get(slot)) is int
             self._set(slot, value if scaled == value else round(scaled) if is_whole else scaled)

@@ -140,6 +140,20 @@ def _race(shares: Sequence[Share], limits: dict[Any, int], is_single: bool) -> t
     )
 
 
+def _race_native(
+    shares: Sequence[Share], limits: dict[Any, int], is_single: bool, native: Callable[[], float]
+) -> tuple[bool, str]:
+    try:
+        stacked = _vmap_seconds(shares, limits, is_single)
+    except (MemoryError, ValueError):
+        return False, "vmap cannot run it"
+    own = native()
+    return stacked < own, (
+        f"a step of {len(shares)} took {own * 1e3:.3g} ms on native and "
+        f"{stacked * 1e3:.3g} ms on vmap"
+    )
+
+
 class Auditions:
     """Remembers the verdicts."""
 
@@ -161,3 +175,11 @@ class Auditions:
         """Whether vmap is the faster, and what was measured."""
         key = (shares[0].key, len(shares), self.for_single_steps)
         return self._races.get(key, lambda: _race(shares, self.limits, self.for_single_steps))
+
+    def race_native(
+        self, shares: Sequence[Share], seconds: Callable[[], float]
+    ) -> tuple[bool, str]:
+        """The same, against the native engine on a GPU."""
+        single = self.for_single_steps
+        key = (shares[0].key, len(shares), single, shares[0].member.gpu())
+        return self._races.get(key, lambda: _race_native(shares, self.limits, single, seconds))

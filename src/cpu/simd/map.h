@@ -97,7 +97,7 @@ INLINE vec bell(vec x)
 }
 
 /* Abramowitz and Stegun, formula 7.1.26. */
-INLINE vec normal_cdf(vec x)
+INLINE vec vec_normal_cdf(vec x)
 {
     vec t = 1 / fmadd(vec_abs(x), splat(0.3275911F * SQRT_HALF), splat(1));
     vec tail =
@@ -106,7 +106,7 @@ INLINE vec normal_cdf(vec x)
     return choose(x < 0, tail, 1 - tail);
 }
 
-INLINE vec gelu_tanh_gate(vec x)
+INLINE vec vec_gelu_gate(vec x)
 {
     return vec_sigmoid(GELU_SCALE * (x + GELU_CUBIC * x * x * x));
 }
@@ -128,8 +128,8 @@ INLINE vec gated_slope(vec x, vec gate, vec f_slope)
     X(COVEY_LOG, log, 1, vec_log(a))                                                               \
     X(COVEY_LOG1P, log1p, 1, vec_log1p(a))                                                         \
     X(COVEY_RELU, relu, 1, vec_relu(a))                                                            \
-    X(COVEY_GELU, gelu, 1, (a * normal_cdf(a)))                                                    \
-    X(COVEY_GELU_TANH, gelu_tanh, 1, (a * gelu_tanh_gate(a)))                                      \
+    X(COVEY_GELU, gelu, 1, (a * vec_normal_cdf(a)))                                                    \
+    X(COVEY_GELU_TANH, gelu_tanh, 1, (a * vec_gelu_gate(a)))                                      \
     X(COVEY_SILU, silu, 1, a / (1 + vec_exp(-a)))                                                  \
     X(COVEY_TANH, tanh, 1, vec_tanh(a))                                                            \
     X(COVEY_SIGMOID, sigmoid, 1, vec_sigmoid(a))                                                   \
@@ -149,9 +149,9 @@ INLINE vec gated_slope(vec x, vec gate, vec f_slope)
     X(FUNCTION_MUL_ADD, mul_add, 3, fmadd(a, b, c))                                                \
     X(FUNCTION_GATE, gate, 2, vec_gate(a, b))                                                      \
     X(FUNCTION_SIGN, sign, 1, keep(a > 0, splat(1)) - keep(a < 0, splat(1)))                       \
-    X(FUNCTION_GELU_SLOPE, gelu_slope, 1, fmadd(a * NORMAL_PEAK, bell(a), normal_cdf(a)))          \
+    X(FUNCTION_GELU_SLOPE, gelu_slope, 1, fmadd(a * NORMAL_PEAK, bell(a), vec_normal_cdf(a)))          \
     X(FUNCTION_GELU_TANH_SLOPE, gelu_tanh_slope, 1,                                                \
-      gated_slope(a, gelu_tanh_gate(a), GELU_SCALE * (1 + 3 * GELU_CUBIC * a * a)))                \
+      gated_slope(a, vec_gelu_gate(a), GELU_SCALE * (1 + 3 * GELU_CUBIC * a * a)))                \
     X(FUNCTION_SILU_SLOPE, silu_slope, 1, gated_slope(a, vec_sigmoid(a), splat(1)))
 
 #define DEFINE_MAP(function, name, arity, formula)                                                 \

@@ -4,6 +4,16 @@
 #include <math.h>
 #include <stdio.h>
 
+void describe_violation(char *message, const bounds *allowed, float value)
+{
+    if (allowed->unit)
+        snprintf(message, MESSAGE_SIZE, "%s %.9g is out of range for %.0f %s", allowed->name,
+                 (double)value, (double)allowed->high + 1, allowed->unit);
+    else
+        snprintf(message, MESSAGE_SIZE, "%s %g is out of the range 0 to %g", allowed->name,
+                 (double)value, (double)allowed->high);
+}
+
 static void check_reference(const node *n, const call *c)
 {
     const node *x = input_of(c->graph, n, 0);
@@ -16,12 +26,7 @@ static void check_reference(const node *n, const call *c)
             continue;
         if ((allowed->ignores && value == allowed->ignored) || (allowed->of_model && isnan(value)))
             continue;
-        if (allowed->unit)
-            snprintf(c->fault, MESSAGE_SIZE, "%s %.9g is out of range for %.0f %s", allowed->name,
-                     (double)value, (double)allowed->high + 1, allowed->unit);
-        else
-            snprintf(c->fault, MESSAGE_SIZE, "%s %g is out of the range 0 to %g", allowed->name,
-                     (double)value, (double)allowed->high);
+        describe_violation(c->fault, allowed, value);
         return;
     } while (index_next(index, &x->shape));
 }

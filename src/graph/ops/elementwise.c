@@ -5,6 +5,7 @@
 #include <math.h>
 
 #define SCALAR(name, expression)                                                                   \
+    static const char name##_formula[] = #expression;                                              \
     static float name##_scalar(float a, float b, float c)                                          \
     {                                                                                              \
         (void)b, (void)c;                                                                          \
@@ -27,21 +28,6 @@ static void undo_broadcast(covey_value *inputs, covey_graph *graph, const node *
     for (int i = 0; i < 3; i++)
         if (wide[i])
             inputs[i] = sum_to_shape(graph, wide[i], &input_of(graph, n, i)->shape);
-}
-
-static float logistic(float x)
-{
-    return 1 / (1 + expf(-x));
-}
-
-static float normal_cdf(float x)
-{
-    return 0.5F * erfcf(-x * SQRT_HALF);
-}
-
-static float gelu_tanh_gate(float x)
-{
-    return logistic(GELU_SCALE * (x + GELU_CUBIC * x * x * x));
 }
 
 /* Its share of g for the operand that lost, tied or won. */
@@ -180,7 +166,8 @@ static void elementwise_reference(const node *n, const call *c)
 #define OP(label, operands, rule)                                                                  \
     {                                                                                              \
         .name = #label, .kind = KIND_ELEMENTWISE, .reference = elementwise_reference,              \
-        .scalar = label##_scalar, .arity = (operands), .gradient = (rule)                          \
+        .scalar = label##_scalar, .formula = label##_formula, .arity = (operands),                 \
+        .gradient = (rule)                                                                         \
     }
 
 const op elementwise_ops[FUNCTION_COUNT] = {

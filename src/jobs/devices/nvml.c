@@ -1,6 +1,6 @@
 #include "jobs/devices/nvml.h"
 
-#include "jobs/common/symbol.h"
+#include "base/symbol.h"
 
 int nvml_open(nvml *library)
 {

@@ -1,6 +1,6 @@
+#include "base/symbol.h"
 #include "jobs/common/clock.h"
 #include "jobs/common/process.h"
-#include "jobs/common/symbol.h"
 #include "jobs/common/units.h"
 #include "jobs/common/wire.h"
 #include "jobs/devices/cards.h"

@@ -1,8 +1,8 @@
 #include "jobs/keeper/metrics.h"
 
 #include "base/error.h"
+#include "base/symbol.h"
 #include "jobs/common/json.h"
-#include "jobs/common/symbol.h"
 #include "jobs/common/wire.h"
 
 #include <errno.h>

@@ -53,6 +53,12 @@ static covey_status check_same_work(store *s, sqlite3_stmt *run, const char *kin
                 s->folder, length, name);
 }
 
+/* A command's first part is its directory, which has no bearing on what its scores mean. */
+static bool has_only_moved(const char *function, const char *earlier)
+{
+    return equal(function + strcspn(function, "\n"), earlier + strcspn(earlier, "\n"));
+}
+
 covey_status store_open(store *s, const char *folder, const char *kind, const char *function,
                         int64_t seed)
 {
@@ -75,8 +81,10 @@ covey_status store_open(store *s, const char *folder, const char *kind, const ch
         has_changed =
             !equal(function, column_string(run, 1)) || (seed != UNKNOWN && seed != s->seed);
         s->next_id = sqlite3_column_int64(run, 3);
-        if (sqlite3_column_int(run, 4))
+        if (sqlite3_column_int(run, 4)) {
             status = check_same_work(s, run, kind, function, seed);
+            has_changed &= !has_only_moved(function, column_string(run, 1));
+        }
     }
     if (status)
         return status;

@@ -56,7 +56,7 @@ static void share_layout(text *answer, text *first, field own)
     PACK(answer, BYTES(field_of(first)));
 }
 
-static void pass_on_once(supervisor *s, const char *notice)
+void notice_once(supervisor *s, const char *notice)
 {
     if (strings_find(&s->population.notices, notice) >= 0)
         return;
@@ -86,7 +86,7 @@ static covey_status serve(text *answer, supervisor *s, field message)
     } else if (equal(verb, "layout")) {
         share_layout(answer, &s->population.layout, take_field(&message));
     } else if (equal(verb, "notice")) {
-        pass_on_once(s, take_string(&message));
+        notice_once(s, take_string(&message));
     } else if (equal(verb, "outcome")) {
         take_outcome(s, a, message);
     } else {

@@ -88,9 +88,13 @@ void take_printed_report(supervisor *s, attempt *a, field report)
 {
     const char *step = take_string(&report);
     field metrics = take_field(&report);
-    start_afresh(s, a);
+    /* A script may print before it resumes. Its earlier attempt has recorded those lines. */
+    if (a->may_resume)
+        return;
     record_report(s, a, step, metrics);
-    if (judge(s, a, metrics, 0) == COVEY_STOP && !a->was_told_to_stop)
+    if (s->population.board && check_metric(s, a, metrics))
+        notice_once(s, "a line is not ranked, since the policy's metric in it is no number");
+    else if (judge(s, a, metrics, 0) == COVEY_STOP && !a->was_told_to_stop)
         stop_attempt(s, a, OUTDONE, STOP_GRACE);
 }
 

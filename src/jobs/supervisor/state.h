@@ -168,6 +168,7 @@ void hear_owner(supervisor *s);
 __attribute__((format(printf, 2, 3))) void tell_owner(supervisor *s, const char *format, ...);
 
 /* control.c */
+void notice_once(supervisor *s, const char *notice);
 void hear_client(supervisor *s, channel *client);
 
 /* queue.c */

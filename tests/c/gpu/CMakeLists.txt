@@ -1,0 +1,43 @@
+set(double ${PROJECT_SOURCE_DIR}/tests/doubles/driver)
+add_library(fake_driver MODULE ${double}/contexts.c ${double}/streams.c ${double}/opencl.c)
+add_library(fake_nvrtc MODULE ${double}/nvrtc.c)
+target_link_libraries(fake_driver PRIVATE OpenCL Threads::Threads)
+foreach(library fake_driver fake_nvrtc)
+  target_include_directories(${library} SYSTEM PRIVATE ${nvidia_headers})
+  set_target_properties(${library} PROPERTIES C_VISIBILITY_PRESET default)
+endforeach()
+
+foreach(name test_gpu_kernels test_gpu_runs)
+  add_executable(${name} ${name}.c)
+  target_link_libraries(${name} PRIVATE harness covey_objects)
+  target_include_directories(${name} PRIVATE ${double})
+  target_include_directories(${name} SYSTEM PRIVATE ${nvidia_headers})
+endforeach()
+
+add_library(declarations OBJECT declarations.c)
+target_link_libraries(declarations PRIVATE covey_objects)
+target_include_directories(declarations SYSTEM PRIVATE ${nvidia_headers})
+
+set(doubles "COVEY_LIBCUDA=$<TARGET_FILE:fake_driver>" "COVEY_NVRTC=$<TARGET_FILE:fake_nvrtc>"
+  "COVEY_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache"
+  "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp:print_suppressions=0")
+function(add_gpu_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${doubles}" COST 100)
+endfunction()
+
+# A sanitizer sees only the host's code, all of which these runs reach.
+if(COVEY_SANITIZE)
+  add_gpu_test(gpu_runs test_gpu_runs)
+  return()
+endif()
+
+# PoCL passes races, missing barriers and stray writes. Oclgrind reports them, and exits with 0.
+set(oclgrind oclgrind --data-races --uniform-writes --local-mem-size 65536 --max-errors 3
+  $<TARGET_FILE:test_gpu_kernels> subjects)
+add_gpu_test(gpu_races ${oclgrind})
+set_tests_properties(gpu_races PROPERTIES FAIL_REGULAR_EXPRESSION "Kernel: ")
+add_gpu_test(gpu_races_are_found ${CMAKE_COMMAND} -E env
+  "FAKE_MISCOMPILE=#define barrier(fence)" ${oclgrind} attention)
+set_tests_properties(gpu_races_are_found PROPERTIES PASS_REGULAR_EXPRESSION "data race.*Kernel: ")
+add_gpu_test(gpu_cases test_gpu_kernels cases)

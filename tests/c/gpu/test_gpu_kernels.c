@@ -1,0 +1,69 @@
+/* The GPU's kernels against the CPU's: the doctor's subjects, and the random cases of test_ops.c.
+ * Usage: test_gpu_kernels subjects|cases [NAME] */
+#include "harness.h"
+
+#include "gpu/examination/examination.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void the_subject_passes(void **state)
+{
+    if (examine(0, *state, false) != COVEY_OK)
+        fail_msg("%s", covey_last_error());
+}
+
+static void take_one_step(trainee *t, const model *m, const covey_plan *plan)
+{
+    trainee_open(t, m, plan, 1);
+    t->optimizer.lr = 0;
+    if (run_trainees(t, 1, 1) != COVEY_OK)
+        fail_msg("%s", covey_last_error());
+}
+
+static int setting(const char *name, int usual)
+{
+    return getenv(name) ? (int)strtol(getenv(name), NULL, 10) : usual;
+}
+
+static void the_case_matches_the_reference(void **state)
+{
+    const test_case *c = *state;
+    int first = setting("COVEY_TEST_FIRST_SEED", 0);
+    for (int seed = first; seed < first + setting("COVEY_TEST_GPU_SEEDS", 1); seed++) {
+        model m;
+        build_case(&m, c, seed);
+        covey_plan *reference = model_compile(&m, "reference"), *plan;
+        covey_plan_options options = {m.loss, &m.output, 1, .for_gpu = true};
+        assert_int_equal(plan_create(&plan, m.graph, options, (seed + (c - test_cases)) % 3 == 0),
+                         COVEY_OK);
+        trainee expected, found;
+        take_one_step(&expected, &m, reference);
+        take_one_step(&found, &m, plan);
+        double worst = worst_difference(&found, &expected, &m);
+        if (worst > 2e-4)
+            fail_msg("%s, seed %d, %s: off by %g", c->name, seed, covey_plan_describe(plan).kernels,
+                     worst);
+        trainee_close(&found);
+        trainee_close(&expected);
+        covey_plan_destroy(plan);
+        covey_plan_destroy(reference);
+        model_close(&m);
+    }
+}
+
+int main(int count, char **arguments)
+{
+    struct CMUnitTest tests[64] = {0};
+    size_t used = 0;
+    bool of_subjects = count > 1 && !strcmp(arguments[1], "subjects");
+    for (int i = 0; i < subject_count && of_subjects; i++)
+        tests[used++] = (struct CMUnitTest){subjects[i].name, the_subject_passes,
+                                            .initial_state = (void *)&subjects[i]};
+    for (int i = 0; i < test_case_count && !of_subjects; i++)
+        tests[used++] = (struct CMUnitTest){test_cases[i].name, the_case_matches_the_reference,
+                                            .initial_state = (void *)&test_cases[i]};
+    if (count > 2)
+        cmocka_set_test_filter(arguments[2]);
+    return _cmocka_run_group_tests("GPU kernels", tests, used, NULL, NULL);
+}

@@ -1,0 +1,362 @@
+/* Memory, streams, modules and graphs. */
+#include "double.h"
+
+#include <elf.h>
+#include <stdint.h>
+#include <stdio.h>
+
+enum { UNSAFE = IN_CONTEXT | NO_CAPTURE, FREES = UNSAFE | CANNOT_FAIL };
+
+static object default_streams[MOST_CARDS];
+
+static object *stream_of(CUstream handle)
+{
+    return !handle                    ? &default_streams[current_card()]
+           : is_valid(handle, STREAM) ? (object *)handle
+                                      : NULL;
+}
+
+bool spoil_captures(void)
+{
+    bool found = false;
+    for (object *o = objects; o; o = o->next)
+        if (o->kind == STREAM && o->capture && pthread_equal(o->capturer, pthread_self()))
+            found = o->is_spoiled = true;
+    return found;
+}
+
+static void drain(object *stream)
+{
+    for (work *w; (w = stream->first); free(w)) {
+        stream->first = w->next;
+        if (w->target->kind == MEMORY)
+            opencl_copy(w->target->opencl, w->offset, w->data, w->bytes, false);
+        else if (w->target->kind == FUNCTION)
+            opencl_run(w);
+        else
+            controls.misuses++;
+    }
+}
+
+void drain_card(void)
+{
+    drain(stream_of(NULL));
+    for (object *o = objects; o; o = o->next)
+        if (is_valid(o, STREAM))
+            drain(o);
+}
+
+static CUresult enqueue(object *stream, work header, const void *data, size_t size)
+{
+    object *queue = stream->capture ? stream->capture : stream;
+    work *w = malloc(sizeof *w + size);
+    *w = header;
+    w->next = NULL;
+    memcpy(w->data, data, size);
+    *(queue->first ? &queue->last->next : &queue->first) = w;
+    queue->last = w;
+    return CUDA_SUCCESS;
+}
+
+object *memory_at(CUdeviceptr address, size_t bytes)
+{
+    object *o = objects;
+    while (o && !(o->kind == MEMORY && address >= o->address &&
+                  address + bytes <= o->address + o->bytes))
+        o = o->next;
+    return o;
+}
+
+static CUresult allocate(CUdeviceptr *address, size_t bytes)
+{
+    size_t used = bytes;
+    for (object *o = objects; o; o = o->next)
+        used += is_valid(o, MEMORY) ? o->bytes : 0;
+    if (!bytes)
+        return misuse(CUDA_ERROR_INVALID_VALUE);
+    if (used > (size_t)controls.memory_limit)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    object *memory = make(MEMORY);
+    memory->opencl = opencl_allocate(&memory->address, memory->bytes = bytes);
+    controls.memory_in_use += (long)bytes;
+    *address = memory->address;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr *dptr, size_t bytesize)
+{
+    CALL(UNSAFE, allocate(dptr, bytesize));
+}
+
+static CUresult release(CUdeviceptr address)
+{
+    object *memory = memory_at(address, 1);
+    if (!is_valid(memory, MEMORY) || memory->address != address)
+        return misuse(CUDA_ERROR_INVALID_VALUE);
+    drain_card();
+    opencl_free(memory->opencl);
+    controls.memory_in_use -= (long)memory->bytes;
+    return destroy(memory, MEMORY);
+}
+
+CUresult cuMemFree_v2(CUdeviceptr dptr)
+{
+    CALL(FREES, release(dptr));
+}
+
+/* As for memory that is not pinned: what goes in is read at once, and what comes out is waited for.
+ */
+static CUresult copy(CUdeviceptr address, void *host, size_t bytes, CUstream handle, bool to_host)
+{
+    object *memory = memory_at(address, bytes), *stream = stream_of(handle);
+    if (!is_valid(memory, MEMORY) || !stream || memory_at((uintptr_t)host, 1))
+        return misuse(CUDA_ERROR_INVALID_VALUE);
+    if (!to_host) {
+        controls.uploaded_bytes += (long)bytes;
+        return enqueue(
+            stream, (work){.target = memory, .offset = address - memory->address, .bytes = bytes},
+            host, bytes);
+    }
+    drain(stream);
+    opencl_copy(memory->opencl, address - memory->address, host, bytes, true);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount,
+                              CUstream hStream)
+{
+    CALL(UNSAFE, copy(dstDevice, (void *)srcHost, ByteCount, hStream, false));
+}
+
+CUresult cuMemcpyDtoHAsync_v2(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount,
+                              CUstream hStream)
+{
+    CALL(UNSAFE, copy(srcDevice, dstHost, ByteCount, hStream, true));
+}
+
+static CUresult describe(unsigned count, const CUpointer_attribute *attributes, void **data,
+                         const object *memory)
+{
+    for (unsigned i = 0; i < count; i++)
+        if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+            *(unsigned *)data[i] = memory ? CU_MEMORYTYPE_DEVICE : 0;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+            *(int *)data[i] = memory ? memory->card : CU_DEVICE_INVALID;
+        else
+            return misuse(CUDA_ERROR_INVALID_VALUE);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes,
+                                void **data, CUdeviceptr ptr)
+{
+    CALL(0, describe(numAttributes, attributes, data, memory_at(ptr, 1)));
+}
+
+CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
+{
+    CALL(IN_CONTEXT, Flags == CU_STREAM_NON_BLOCKING
+                         ? (*phStream = (CUstream)make(STREAM), (CUresult)CUDA_SUCCESS)
+                         : misuse(CUDA_ERROR_NOT_SUPPORTED));
+}
+
+static CUresult synchronize(object *stream)
+{
+    if (!stream)
+        return misuse(CUDA_ERROR_INVALID_HANDLE);
+    controls.waits++;
+    drain(stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy_v2(CUstream hStream)
+{
+    CALL(FREES, (synchronize(stream_of(hStream)), destroy(hStream, STREAM)));
+}
+
+CUresult cuStreamSynchronize(CUstream hStream)
+{
+    CALL(UNSAFE, synchronize(stream_of(hStream)));
+}
+
+/* A real cubin can be looked at, though not run. */
+static CUresult load_cubin(CUmodule *module, const Elf64_Ehdr *header)
+{
+    enum { NEWER_ABI = 8 };
+    int built_for =
+        (int)(header->e_flags >> (header->e_ident[EI_ABIVERSION] >= NEWER_ABI ? 8 : 0) & 0xff);
+    if (header->e_machine != EM_CUDA || built_for / 10 != architecture() / 10 ||
+        built_for > architecture())
+        return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    const Elf64_Shdr *names =
+        (const Elf64_Shdr *)((const char *)header + header->e_shoff) + header->e_shstrndx;
+    object *m = make(MODULE);
+    m->image = memcpy(malloc(m->bytes = names->sh_size), (const char *)header + names->sh_offset,
+                      names->sh_size);
+    *module = (CUmodule)m;
+    return CUDA_SUCCESS;
+}
+
+static CUresult load(CUmodule *module, const char *image)
+{
+    if (!memcmp(image, ELFMAG, SELFMAG))
+        return load_cubin(module, (const Elf64_Ehdr *)image);
+    char *source;
+    if (strncmp(image, "sm_", 3) != 0 || strtol(image + 3, &source, 10) / 10 != architecture() / 10)
+        return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    void *program = opencl_build(source);
+    if (!program)
+        return CUDA_ERROR_INVALID_IMAGE;
+    *module = (CUmodule)make(MODULE);
+    objects->opencl = program;
+    controls.modules_loaded++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    CALL(UNSAFE, load(module, image));
+}
+
+static CUresult unload(object *module)
+{
+    drain_card();
+    for (object *o = objects; o; o = o->next)
+        if (o->kind == FUNCTION && o->parent == module) {
+            opencl_unload(o->opencl);
+            destroy(o, FUNCTION);
+        }
+    return destroy(module, MODULE);
+}
+
+CUresult cuModuleUnload(CUmodule hmod)
+{
+    CALL(FREES, unload((object *)hmod));
+}
+
+static CUresult find(CUfunction *function, object *module, const char *name)
+{
+    if (!is_valid(module, MODULE))
+        return misuse(CUDA_ERROR_INVALID_HANDLE);
+    char section[64];
+    int length = snprintf(section, sizeof section, ".text.%s", name);
+    void *kernel = module->image ? NULL : opencl_kernel(module->opencl, name);
+    if (module->image ? !memmem(module->image, module->bytes, section, (size_t)length + 1)
+                      : !kernel)
+        return CUDA_ERROR_NOT_FOUND;
+    object *f = make(FUNCTION);
+    f->parent = module;
+    f->opencl = kernel;
+    f->bytes = PLAIN_SHARED;
+    *function = (CUfunction)f;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
+{
+    CALL(IN_CONTEXT, find(hfunc, (object *)hmod, name));
+}
+
+CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int value)
+{
+    CALL(IN_CONTEXT, is_valid(hfunc, FUNCTION) &&
+                             attrib == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
+                             value <= MOST_SHARED
+                         ? (((object *)hfunc)->bytes = (size_t)value, (CUresult)CUDA_SUCCESS)
+                         : misuse(CUDA_ERROR_INVALID_VALUE));
+}
+
+static CUresult launch(work w, bool is_flat, object *stream, void **parameters)
+{
+    if (!stream || !is_valid(w.target, FUNCTION))
+        return misuse(CUDA_ERROR_INVALID_HANDLE);
+    if (!is_flat || !w.grid[0] || w.grid[0] > INT32_MAX || !w.grid[1] || w.grid[1] > UINT16_MAX ||
+        !w.threads || w.threads > 1024 || w.bytes > w.target->bytes ||
+        !is_valid(memory_at(*(CUdeviceptr *)parameters[0], 1), MEMORY))
+        return misuse(CUDA_ERROR_INVALID_VALUE);
+    if (!w.target->opencl)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    controls.launches++;
+    controls.launches_by_card[current_card()]++;
+    return enqueue(stream, w, parameters[0], ARGUMENT_BYTES);
+}
+
+CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
+                        unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
+                        unsigned sharedMemBytes, CUstream hStream, void **kernelParams,
+                        void **extra)
+{
+    const work w = {.target = (object *)f,
+                    .bytes = sharedMemBytes,
+                    .grid = {gridDimX, gridDimY},
+                    .threads = blockDimX};
+    CALL(IN_CONTEXT, launch(w, gridDimZ * blockDimY * blockDimZ == 1 && !extra, stream_of(hStream),
+                            kernelParams));
+}
+
+static CUresult begin_capture(object *stream, CUstreamCaptureMode mode)
+{
+    if (!is_valid(stream, STREAM) || stream->capture || mode == CU_STREAM_CAPTURE_MODE_GLOBAL)
+        return misuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    stream->capture = make(GRAPH);
+    stream->capturer = pthread_self();
+    stream->is_spoiled = false;
+    controls.captures++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream hStream, CUstreamCaptureMode mode)
+{
+    CALL(IN_CONTEXT, begin_capture((object *)hStream, mode));
+}
+
+/* It ends the capture even when it fails. */
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
+{
+    CUresult result = enter(IN_CONTEXT);
+    object *stream = (object *)hStream;
+    if (!is_valid(stream, STREAM) || !stream->capture ||
+        !pthread_equal(stream->capturer, pthread_self()))
+        return leave(misuse(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD));
+    result = stream->is_spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : result;
+    *phGraph = result ? NULL : (CUgraph)stream->capture;
+    if (result)
+        destroy(stream->capture, GRAPH);
+    stream->capture = NULL;
+    return leave(result);
+}
+
+static CUresult replay(object *to, const object *graph, kind of)
+{
+    if (!to || !is_valid(graph, of))
+        return misuse(CUDA_ERROR_INVALID_HANDLE);
+    controls.graph_launches += of == EXECUTABLE;
+    if (of == EXECUTABLE && controls.graph_launches == controls.failing_replay)
+        return (CUresult)controls.failure;
+    for (const work *w = graph->first; w; w = w->next)
+        enqueue(to, *w, w->data, ARGUMENT_BYTES);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph,
+                                     unsigned long long flags)
+{
+    CALL(IN_CONTEXT, flags ? CUDA_ERROR_NOT_SUPPORTED
+                           : (*phGraphExec = (CUgraphExec)make(EXECUTABLE),
+                              replay(objects, (object *)hGraph, GRAPH)));
+}
+
+CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
+{
+    CALL(UNSAFE, replay(stream_of(hStream), (object *)hGraphExec, EXECUTABLE));
+}
+
+CUresult cuGraphDestroy(CUgraph hGraph)
+{
+    CALL(IN_CONTEXT | CANNOT_FAIL, destroy(hGraph, GRAPH));
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
+{
+    CALL(IN_CONTEXT | CANNOT_FAIL, destroy(hGraphExec, EXECUTABLE));
+}

@@ -1,0 +1,41 @@
+"""These tests use the GPU if there is one, and otherwise the driver's double."""
+
+import pytest
+import torch
+
+from covey import _cards
+from cuda_double import Double
+
+IS_REAL = torch.cuda.is_available()
+
+
+@pytest.fixture(scope="session")
+def double_folder(tmp_path_factory):
+    return Double.build(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def double(double_folder, monkeypatch, tmp_path):
+    """Two simulated cards, which PyTorch does not see."""
+    monkeypatch.setenv("COVEY_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(_cards, "gpu_count", lambda: 0)
+    installed = Double(double_folder, monkeypatch)
+    yield installed
+    assert installed.controls.misuses == 0
+
+
+@pytest.fixture(params=["moved", "on the host"] if IS_REAL else ["on the host"])
+def gpu(request, monkeypatch, tmp_path_factory):
+    """A card. Models move to it, or stay on the host as they do where PyTorch has no CUDA."""
+    if not IS_REAL:
+        request.getfixturevalue("double")
+        return "cuda:0"
+    monkeypatch.setenv("COVEY_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+    if request.param == "on the host":
+        monkeypatch.setattr(_cards, "gpu_count", lambda: 0)
+    return "cuda:0"
+
+
+def pytest_itemcollected(item):
+    if "gpu" in item.fixturenames and "double" not in item.fixturenames:
+        item.add_marker(pytest.mark.gpu)

@@ -1,0 +1,34 @@
+"""Compiles kernels with NVIDIA's own compiler, which needs no GPU, and reads what they use."""
+
+import ctypes
+import re
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
+LIBRARY = next(NVIDIA.glob("*/lib/libnvrtc.so.*"), None)
+
+
+def compile_for(architecture, source):
+    """For each kernel, its registers, spilled bytes, stack bytes and static shared bytes."""
+    ctypes.CDLL(next(LIBRARY.parent.glob("libnvrtc-builtins.so.*")))
+    nvrtc, program, size = ctypes.CDLL(LIBRARY), ctypes.c_void_p(), ctypes.c_size_t()
+    declared = (ROOT / "src/gpu/compiler.h").read_bytes().partition(b"NVRTC_OPTIONS")[2]
+    options = re.findall(rb'"(--[^"]+)"', declared)
+    options += [b"--gpu-architecture=sm_%d" % architecture, b"--ptxas-options=-v"]
+    assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"covey.cu", 0, None, None)
+    listed = (ctypes.c_char_p * len(options))(*options)
+    status = nvrtc.nvrtcCompileProgram(program, len(options), listed)
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    assert status == 0, log.value.decode()[:3000]
+
+    def number(words, report):
+        return sum(map(int, re.findall(rf"(\d+) {words}", report)))
+
+    reports = log.value.decode().split("Compiling entry function '")[1:]
+    uses = ("registers", "bytes spill", "bytes stack frame", "bytes smem")
+    return {r.partition("'")[0]: tuple(number(use, r) for use in uses) for r in reports}

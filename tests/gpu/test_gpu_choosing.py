@@ -1,0 +1,146 @@
+"""The doctor, the cache, and when a fleet takes the native engine on a GPU."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import covey
+from covey import _gpus, _router
+from covey._vmap import audition
+from helpers import command
+from parity import labelled, make_fleet, perceptron
+
+NO_PYTHON = "--python=/bin/false"
+
+
+def verdicts():
+    return [_gpus.describe(gpu).is_verified for gpu in range(_gpus.count()[0])]
+
+
+def test_auto_takes_native_once_the_doctor_has_passed_it_and_it_wins(double, monkeypatch):
+    monkeypatch.setenv("FAKE_CARDS", "1")
+
+    def fit():
+        fleet, _, _ = make_fleet(engine="auto", devices="cuda")
+        fleet.fit(labelled(), batch_size=8)
+        return fleet
+
+    with pytest.warns(UserWarning, match="on the CPU .* only once `covey doctor` has passed"):
+        assert "native" not in fit().engines
+    said = command("doctor", f"--python={sys.executable}", timeout=300).stdout
+    assert f"PyTorch  {torch.__version__}, built" in said
+    assert "Driver   CUDA 13.0, with 1 visible GPU\nNVRTC    13.0 in nvrtc.so" in said
+    assert "GPU 0    Double, sm_90, 4.3 GB: passed" in said
+
+    monkeypatch.setattr(audition, "_vmap_seconds", lambda *_: 9)
+    fleet = fit()
+    assert fleet.engines == ["native"] * 3
+    assert re.search(r"passed the card, and a step of 3 took \S+ ms on native and", fleet.explain())
+    monkeypatch.setattr(audition, "_vmap_seconds", lambda *_: 0)
+    with pytest.warns(UserWarning, match="ms on native and 0 ms on vmap"):
+        assert fit().engines == ["vmap"] * 3
+
+    monkeypatch.setenv("FAKE_CARDS", "2")
+    assert verdicts() == [True, False]
+    with monkeypatch.context() as patch:
+        patch.setenv("FAKE_DRIVER", "13010")
+        assert verdicts() == [False, False]
+    monkeypatch.setenv("FAKE_CARDS", "1")
+    monkeypatch.setenv("FAKE_MISCOMPILE", "#undef fmaf\n#define fmaf(a, b, c) (1.01F * a * b + c)")
+    said = command("doctor", NO_PYTHON, status=1).stdout
+    assert "FAILED: a perceptron on the chip: tensor 0 of member 0 is" in said
+    assert verdicts() == [False]
+
+
+def test_the_race_changes_no_member(double, monkeypatch):
+    monkeypatch.setattr(_router.gpus, "refusal", lambda *_, **__: None)
+    monkeypatch.setattr(audition, "_vmap_seconds", lambda *_: 9)
+    data, results = labelled(), []
+    for engine in ("auto", "native"):
+        fleet, _, _ = make_fleet(engine=engine, devices="cuda:0")
+        results.append(fleet.fit(data, batch_size=8, validation=data).validation["loss"])
+        assert fleet.explain().count("on GPU 0") == 2
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "status", "words"),
+    [
+        ("COVEY_LIBCUDA", "/absent.so", 0, "driver cannot be loaded: /absent.so"),
+        ("FAKE_CARDS", "0", 1, "CUDA error 100: no CUDA-capable device"),
+        ("COVEY_NVRTC", "/absent.so", 1, "COVEY_NVRTC cannot be loaded"),
+        ("FAKE_SM", "70", 1, "NVRTC 13.0 cannot compile for this GPU, which is sm_70"),
+        ("FAKE_NVRTC_REFUSES", "1", 1, "NVRTC failed with error 6: the double was told to refuse"),
+    ],
+)
+def test_the_doctor_and_a_fleet_say_what_is_amiss(
+    variable, value, status, words, double, monkeypatch
+):
+    monkeypatch.setenv(variable, value)
+    assert words in command("doctor", NO_PYTHON, status=status).stdout
+    with pytest.raises((ValueError, RuntimeError), match=words):
+        make_fleet(devices="cuda:0")[0].fit(labelled(8))
+
+
+def test_a_kernel_that_crashes_does_not_end_the_doctor(double, monkeypatch):
+    monkeypatch.setenv("FAKE_MISCOMPILE", "#undef MEMBER\n#define MEMBER 2000000000")
+    assert command("doctor", NO_PYTHON, status=1).stdout.count("FAILED: it ended with SIG") == 2
+
+
+def test_kernels_are_compiled_once_for_each_target_and_again_if_damaged(double, monkeypatch):
+    def step():
+        make_fleet(devices="cuda:0")[0].step(*labelled(8))
+        return sorted(Path(os.environ["COVEY_CACHE_DIR"], "kernels").iterdir())
+
+    (cached,) = step()
+    whole = cached.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setenv("FAKE_NVRTC_REFUSES", "1")
+        assert step() == [cached]
+    for damaged in (whole[:-1] + b"x", whole[:99], b""):
+        cached.write_bytes(damaged)
+        assert step() == [cached]
+        assert cached.read_bytes() == whole
+    stale = cached.with_name("0" * 16)
+    stale.touch()
+    os.truncate(stale, 2**28)
+    os.utime(stale, (0, 0))
+    monkeypatch.setenv("FAKE_SM", "89")  # which the cubin for sm_86 serves
+    assert len(step()) == 2
+    assert not stale.exists()
+    monkeypatch.setenv("COVEY_CACHE_DIR", "/proc/absent")
+    assert make_fleet(devices="cuda:0")[0].step(*labelled(8)).isfinite().all()
+
+
+class Casting(nn.Linear):
+    def forward(self, x):
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            return super().forward(x)
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+
+
+def test_what_a_trace_on_the_cpu_would_miss_is_refused(double, monkeypatch):
+    class ByPlace(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (2 if os.environ.get("AWAY") else 3)
+
+    def away(tensors, on_host=_gpus.on_host):
+        monkeypatch.setenv("AWAY", "1" if tensors else "")
+        return on_host(tensors)
+
+    monkeypatch.setattr(_gpus, "on_host", away)
+    for kind, reason in ((ByPlace, "computes something else on the CPU"), (Casting, "autocast")):
+        with pytest.raises(ValueError, match=reason):
+            make_fleet(lambda kind=kind: kind(6, 3), devices="cuda:0")[0].fit(labelled(8))
+
+
+def test_pytorchs_engines_cannot_be_asked_to_use_a_gpu_that_it_does_not_see(double):
+    with pytest.raises(ValueError, match='engine="vmap" cannot use a GPU'):
+        covey.Fleet([perceptron()], devices="cuda", engine="vmap")

@@ -1,0 +1,48 @@
+"""The kernels under NVIDIA's own compiler."""
+
+import pytest
+import torch
+from torch import nn
+
+from covey._library import lib
+from parity import labelled, make_fleet
+from plans import plan_for, plan_of
+from real_nvrtc import LIBRARY, compile_for
+
+pytestmark = pytest.mark.skipif(LIBRARY is None, reason="needs the NVRTC that pip installs")
+
+
+class Rest(nn.Module):
+    """The kinds of kernel and the functions that no workload has."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.spread = nn.ConvTranspose2d(2, width, 2, 2, groups=2)
+
+    def forward(self, x):
+        x = nn.functional.dropout(nn.functional.avg_pool2d(self.spread(x), 3, 2, 1).flatten(1))
+        x = torch.cat([x[:, ::2].erf().atan().expm1().abs(), x.sigmoid().log1p().round() ** x], 1)
+        x = nn.functional.gelu(nn.functional.silu(x.sin()), approximate="tanh")
+        return nn.functional.softplus(x) * x.prod(1, keepdim=True)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("name", ["tiny", "mlp", "lenet", "resnet", "transformer", "rest"])
+def test_kernels_compile_without_spills(name, architecture):
+    plan = plan_of(Rest(64), labelled(8, (2, 5, 5))) if name == "rest" else plan_for(name)
+    source = lib.covey_plan_describe(plan.handle).source
+    uses = compile_for(architecture, source)
+    assert len(uses) == source.count(b"KERNEL(kernel_") > 0
+    for kernel, (registers, spilled, stack, static_shared) in uses.items():
+        # All shared memory is asked for at the launch, where the driver's double holds it to 64 KB.
+        assert (spilled, static_shared) == (0, 0), kernel
+        assert 0 < registers * 256 <= 2**16, kernel
+        assert stack == 0 or name == "rest", kernel  # sin has a table for huge arguments
+
+
+def test_pytorchs_nvrtc_is_found_and_its_cubin_loads(double, monkeypatch):
+    """The double checks a real cubin's architecture and names, and cannot run it."""
+    monkeypatch.delenv("COVEY_NVRTC")
+    monkeypatch.setenv("FAKE_SM", "80")
+    with pytest.raises(RuntimeError, match="cuLaunchKernel failed with CUDA error 801"):
+        make_fleet(devices="cuda:0")[0].step(*labelled(8))
