@@ -266,7 +266,7 @@ class Router:
         return plan
 
     def _offer_vmap(self, routes: dict[tuple[Member, Any], tuple[Block, Route]]) -> None:
-        """Upgrades those that would run on the loop engine where it can, and races those on GPUs."""
+        """Upgrades those bound for the loop engine where it can, and races those on GPUs."""
         offers: dict[Share, Route] = {}
         for (member, _), (block, route) in routes.items():
             if (route.plan and route.gpu is None) or self._refusal(member):

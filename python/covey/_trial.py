@@ -23,7 +23,8 @@ _TIMED_STEPS = 16
 
 def _task(subject: Subject, route: Route, steps: int, held: list[Any]) -> Task:
     member, plan, trace = subject.member, route.plan, route.trace
-    assert plan is not None and route.gpu is not None
+    assert plan is not None
+    assert route.gpu is not None
     slots = zip(trace.graph.slots, plan.trained, strict=True)
     trained = [slot for slot, trains in slots if trains and isinstance(slot, int)]
     tensors = list(route.tensors)

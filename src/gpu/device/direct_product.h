@@ -8,15 +8,15 @@ if (i < MATRICES * (ROWS / OWN_ROWS) * (COLUMNS / OWN_COLUMNS)) {
     float own[OWN_ROWS * OWN_COLUMNS] = {0};
     for (int turn = 0; turn < DEPTH; turn++) {
         const int k = ROTATES ? digit(turn + LANE, 1, DEPTH) : turn;
-        UNROLL for (int j = 0; j < OWN_ROWS * OWN_COLUMNS; j++)
-        {
+        UNROLL
+        for (int j = 0; j < OWN_ROWS * OWN_COLUMNS; j++) {
             const int m = first_row + j / OWN_COLUMNS, n = first_column + j % OWN_COLUMNS;
             own[j] = fmaf(LEFT, RIGHT, own[j]);
         }
     }
     PREPARE;
-    UNROLL for (int j = 0; j < OWN_ROWS * OWN_COLUMNS; j++)
-    {
+    UNROLL
+    for (int j = 0; j < OWN_ROWS * OWN_COLUMNS; j++) {
         const int m = first_row + j / OWN_COLUMNS, n = first_column + j % OWN_COLUMNS;
         const float sum = own[j];
         FINISH;
