@@ -24,8 +24,8 @@ typedef struct _nvrtcProgram *nvrtc_program; /* NOLINT(bugprone-reserved-identif
 #define NVRTC_OPTIONS "--device-as-default-execution-space", "--fmad=false", "--disable-warnings"
 
 typedef struct compiler {
-#define FUNCTION(name, ...) unsigned (*name)(__VA_ARGS__); /* NOLINT(bugprone-macro-parentheses)   \
-                                                            */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
+#define FUNCTION(name, ...) unsigned (*name)(__VA_ARGS__);
     NVRTC_FUNCTIONS(FUNCTION)
 #undef FUNCTION
     int major, minor;

@@ -70,8 +70,8 @@ enum { CUDA_CONSTANTS(CONSTANT) };
 #undef CONSTANT
 
 typedef struct driver {
-#define FUNCTION(name, ...) unsigned (*name)(__VA_ARGS__); /* NOLINT(bugprone-macro-parentheses)   \
-                                                            */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
+#define FUNCTION(name, ...) unsigned (*name)(__VA_ARGS__);
     CUDA_FUNCTIONS(FUNCTION)
 #undef FUNCTION
 } driver;

@@ -152,16 +152,16 @@ static covey_status place_member(gpu_member *record, wave *w, const squad *s, in
     const member *m = &s->members[index];
     const covey_task *task = m->task;
     const covey_plan *plan = task->plan;
-    *record =
-        (gpu_member){.feed = record->feed,
-                     .batch = record->batch,
-                     .settings = place_settings(w, task),
-                     .key = hash64(task->seed, task->stream),
-                     .first_step = task->first_step,
-                     .steps = task->steps,
-                     .settings_per_step = task->scheduled ? task->group_count : 0,
-                     .loads = index == 0 || m[-1].task->feed != task->feed,
-                     .clip_norm = task->clip_norm ? fmaxf((float)task->clip_norm, FLT_MIN) : 0};
+    *record = (gpu_member){.feed = record->feed,
+                           .batch = record->batch,
+                           .settings = place_settings(w, task),
+                           .key = hash64(task->seed, task->stream),
+                           .first_step = task->first_step,
+                           .steps = task->steps,
+                           .settings_per_step = task->scheduled ? task->group_count : 0,
+                           .loads = index == 0 || m[-1].task->feed != task->feed,
+                           .clip_norm =
+                               task->clip_norm != 0 ? fmaxf((float)task->clip_norm, FLT_MIN) : 0};
     if (record->loads) {
         TRY(place_feed(&record->feed, w, plan, task->feed));
         record->batch =

@@ -7,7 +7,7 @@
 
 /* A member that is further behind is not waited for, or it would hold up all the others. */
 enum { RUNGS_WAITED_FOR = 3 };
-static const int64_t NO_RUNG = INT64_MAX, LARGEST_COUNT = 1000 * 1000 * 1000;
+static const int64_t NO_RUNG = INT64_MAX, LARGEST_COUNT = 1000000000;
 /* 0.29 * 100 is just under 29. */
 static const double ROUNDING = 1e-9;
 

@@ -78,7 +78,7 @@ void write_gather_gradient(writer *w, group *g)
     int64_t lines = at.parts[0].size, picks = at.parts[1].size;
     int64_t entries = n->shape.dims[n->attr.axis];
     int64_t owners =
-        clamp64((w->program->is_resident ? THREADS : WANTED_THREADS) / lines, 1, entries);
+        clamp64((w->program->is_resident ? THREADS : WANTED_THREADS) / max64(lines, 1), 1, entries);
     begin_elements(w, lines * owners, 4 * picks + entries / owners);
     const char *to = pointer_to(w, n), *entry = entry_at(w, n, &v, &at, entries);
     to = text(w, "%s[%s + entry * %" PRId64 "]", to, offset_at(w, &at, v.table.strides), v.entry);

@@ -23,7 +23,8 @@ static void take_one_step(trainee *t, const model *m, const covey_plan *plan)
 
 static int setting(const char *name, int usual)
 {
-    return getenv(name) ? (int)strtol(getenv(name), NULL, 10) : usual;
+    const char *value = getenv(name);
+    return value ? (int)strtol(value, NULL, 10) : usual;
 }
 
 static void the_case_matches_the_reference(void **state)

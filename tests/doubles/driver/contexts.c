@@ -19,7 +19,8 @@ fake_controls *fake_controls_of_driver(void)
 
 static int setting(const char *name, int usual)
 {
-    return getenv(name) ? (int)strtol(getenv(name), NULL, 10) : usual;
+    const char *value = getenv(name);
+    return value ? (int)strtol(value, NULL, 10) : usual;
 }
 
 int architecture(void)
