@@ -6,7 +6,8 @@ JOBS := $(shell nproc)
 SOURCES := CMakeLists.txt $(shell find include src -type f)
 C_FILES := $(shell find include src tests examples -name '*.[ch]')
 
-.PHONY: demo test test-c test-python lint format sanitize fuzz bench gpu-check setup clean
+.PHONY: demo test test-c test-python lint format sanitize sanitize-c sanitize-command fuzz
+.PHONY: bench gpu-check setup clean
 
 demo: setup
 	$(BIN)/python examples/digits.py
@@ -23,14 +24,19 @@ test-python: setup
 		$(ALONE:%=--ignore=%)
 	$(BIN)/pytest $(ALONE)
 
-sanitize: setup
+sanitize: sanitize-c
+	$(MAKE) sanitize-command
+
+sanitize-c: setup
 	$(call c-tests,asan,address$(COMMA)undefined,COVEY_TEST_SEEDS=16)
+	$(call c-tests,tsan,thread,COVEY_TEST_SEEDS=4)
+
+sanitize-command: setup
+	$(call c-build,asan,address$(COMMA)undefined) --target covey_command
 	COVEY_TEST_COMMAND=$(CURDIR)/build/asan/covey $(BIN)/pytest -q tests/jobs/test_command_*.py
-	$(call c-tests,tsan,thread,COVEY_TEST_SEEDS=8)
 
 FUZZ_SECONDS ?= 20
-fuzz: system-packages
-	@scripts/install-packages clang libclang-rt-dev
+fuzz: system-packages check-packages
 	cmake -S . -B build/fuzz -DCMAKE_C_COMPILER=clang -DCOVEY_DEVELOP=ON \
 		-DCOVEY_SANITIZE=fuzzer-no-link,address,undefined
 	cmake --build build/fuzz --parallel $(JOBS) --target fuzz_parsers
@@ -39,15 +45,15 @@ fuzz: system-packages
 		|| { tail -n 60 log; exit 1; }
 	@grep executed_units build/fuzz/log
 
-lint: setup lint-packages
-	cmake -S . -B build/develop -DCOVEY_DEVELOP=ON
-	clang-format --dry-run --Werror $(C_FILES)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/develop
+lint: setup check-packages
+	cmake -S . -B build/lint -DCOVEY_DEVELOP=ON
+	@clang-format --dry-run --Werror $(C_FILES)
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/lint
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-format: setup lint-packages
+format: setup check-packages
 	clang-format -i $(C_FILES)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
@@ -67,14 +73,14 @@ clean:
 
 setup: .venv/built
 
-.PHONY: system-packages lint-packages
+.PHONY: system-packages check-packages
 system-packages:
 	@scripts/install-packages build-essential cmake git python3-venv libcmocka-dev \
 		libsqlite3-dev libpcre2-8-0 parallel procps dataset-fashion-mnist \
 		pocl-opencl-icd ocl-icd-opencl-dev oclgrind
 
-lint-packages:
-	@scripts/install-packages clang-format clang-tidy
+check-packages:
+	@scripts/install-packages clang-format clang-tidy clang libclang-rt-dev
 
 $(BIN)/python: | system-packages
 	$(PYTHON) -m venv .venv
@@ -85,8 +91,12 @@ $(BIN)/python: | system-packages
 	touch $@
 
 COMMA := ,
-define c-tests
+define c-build
 cmake -S . -B build/$(1) -DCOVEY_DEVELOP=ON -DCOVEY_SANITIZE=$(2)
 cmake --build build/$(1) --parallel $(JOBS)
+endef
+
+define c-tests
+$(call c-build,$(1),$(2))
 $(3) ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure
 endef

@@ -110,11 +110,15 @@ def main() -> None:
     print(f"Model-steps a second: the median of {args.repeats}, and half their range.")
     kinds = {"loop": peers.Loop, "vmap": peers.Vmap, "vmap with CUDA graphs": Graphed}
     table("Workload", "processes", *kinds, "covey", "times the loop", "target", "times the graphs")
-    processes = Processes()
+    processes, misses = Processes(), []
     for name in args.workloads:
         data, processes.workload = on_gpu(WORKLOADS[name].data()), name
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            check_parity(Covey, name, data)
+            try:
+                check_parity(Covey, name, data)
+            except SystemExit as miss:  # the other workloads are still worth timing
+                misses.append(str(miss))
+                continue
         runners = {label: drained(kind)(name, data) for label, kind in kinds.items()}
         runners = {"processes": processes, **runners, "covey": Covey(name, data)}
         rates = race(runners, args.seconds, args.repeats)
@@ -122,6 +126,8 @@ def main() -> None:
         loop, graphs = (own / medians(rates)[label] for label in ("loop", "vmap with CUDA graphs"))
         cells = " | ".join(map(cell, rates.values()))
         print(f"| {name} | {cells} | {loop:.1f} | {TARGETS[name]} | {graphs:.2f} |", flush=True)
+    if misses:
+        raise SystemExit("\n".join(misses))
 
 
 if __name__ == "__main__":

@@ -152,9 +152,14 @@ class Covey:
         self._latest_rate = 0.0
 
     def measure(self, seconds: float) -> float:
-        """Sizes the call by the rate of the one before."""
+        """Sizes the call by the rate of the one before, until it is long enough."""
+        while True:
+            steps = max(4, round(self._latest_rate * seconds / len(self.fleet)))
+            if steps * len(self.fleet) / self._fit(steps) > seconds / 2:
+                return self._latest_rate
+
+    def _fit(self, steps: int) -> float:
         (x, y), size = self._data, self._workload.batch
-        steps = max(4, round(self._latest_rate * seconds / len(self.fleet)))
         epochs = -(-steps // (len(x) // size))
         rows = steps // epochs * size
         # Rows from all over the set, as the others read, without copying them.

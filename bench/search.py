@@ -19,7 +19,7 @@ RANKING = {"metric": "accuracy", "mode": "max"}
 POLICIES = {
     "random search": None,
     "PBT": covey.PBT(SPACE, **RANKING),
-    **{f"ASHA, grace {grace}": covey.ASHA(**RANKING, grace=grace) for grace in (1, 2, 4)},
+    **{f"ASHA, grace {grace}": covey.ASHA(**RANKING, grace=grace) for grace in (1, 2)},
 }
 
 

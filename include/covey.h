@@ -56,6 +56,8 @@ typedef struct covey_gpu_info {
 
 /* Fails, with the reason, if plans cannot be compiled for it. */
 COVEY_API covey_status covey_gpu_describe(covey_gpu_info *info, int gpu);
+/* What no process has taken. Asking needs the card's primary context. */
+COVEY_API covey_status covey_gpu_free_memory(int64_t *bytes, int gpu);
 
 /* ---- Graphs ---- */
 

@@ -257,3 +257,16 @@ def test_a_harmless_iterable_is_read_ahead():
     loader, members = DataLoader(TensorDataset(x, y), 8), make_fleet()[0]._members
     for data in (Refilling(x, y), ((a * 2, b) for a, b in loader), zip(x, y, strict=True)):
         assert not covey._sources.Sources.of(members, data, None).interferes
+
+
+def test_a_default_device_does_not_move_coveys_own_tensors():
+    data = labelled(24)
+    subset = torch.utils.data.Subset(torch.utils.data.TensorDataset(*data), range(3, 20))
+
+    def results(default):
+        fleet, _, _ = make_fleet(lambda: perceptron(6, 3, nn.Dropout(0.2)))
+        with torch.device(default):
+            history = fleet.fit(subset, batch_size=8, validation=data)
+            return history.loss, history.validation, fleet.step(*data), fleet.predict(data[0])
+
+    torch.testing.assert_close(results("meta"), results("cpu"), rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """The header against its binding, packaging, the examples, the benchmark and the README."""
 
+import ast
 import ctypes
 import enum
 import os
@@ -56,6 +57,19 @@ def test_only_the_public_names_are_exported():
     assert sorted(exported) == sorted(declared)
 
 
+def test_every_tensor_that_the_package_makes_names_its_device():
+    """C would read a default device's tensor as the host's memory."""
+    makers = re.compile(r"torch\.(arange|(as_)?tensor|empty|eye|full|linspace|ones|rand\w*|zeros)")
+    calls = [
+        node
+        for path in (ROOT / "python").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and makers.fullmatch(ast.unparse(node.func))
+    ]
+    assert len(calls) > 30
+    assert [ast.unparse(c) for c in calls if "device" not in {k.arg for k in c.keywords}] == []
+
+
 USE = """
 import covey, torch
 assert "site" in covey.__file__
@@ -65,7 +79,8 @@ print(list(fleet.predict(torch.ones(5, 2)).shape), covey.map(abs, [-1]))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip_installs_it_outside_the_checkout(source, tmp_path):
+def test_pip_installs_it_outside_the_checkout(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Debug")  # which compiles in a third of the time
     copy = tmp_path / "project"
     for name in ("include", "src", "python"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -144,7 +159,7 @@ def test_the_pbt_example_reads_both_versions_of_cifar_and_runs_as_jobs(tmp_path)
     ("line", "rows"),
     [
         ("populations.py --rows 64 --epochs 2 --repeats 1 --reports 5", 6),
-        ("search.py --seeds 1 --members 4 --epochs 2 --rows 64", 5),
+        ("search.py --seeds 1 --members 4 --epochs 2 --rows 64", 4),
     ],
 )
 def test_the_benchmarks_of_populations_run(line, rows, monkeypatch, capsys):

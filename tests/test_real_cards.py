@@ -140,7 +140,8 @@ def test_native_follows_pytorchs_stream_and_leaves_its_tensors_in_place():
     fleet, models, _ = make_fleet(devices="cuda:0")
     other, twins, _ = make_fleet()
     addresses = [p.data_ptr() for p in models[0].parameters()]
-    x, y = torch.zeros(32, 6, device="cuda"), data[1][:32].cuda()
+    # Vetting labels that lay on the card would wait for the stream.
+    x, y = torch.zeros(32, 6, device="cuda"), data[1][:32]
     rows = data[0][:32].cuda()
     for _ in range(3):
         with torch.cuda.stream(torch.cuda.Stream()):

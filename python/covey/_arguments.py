@@ -105,7 +105,7 @@ def make_members(
     if schedule is not None and schedulers is None:
         raise ValueError("schedule is given, but no schedulers")
     if seed is None:  # from PyTorch's generator, so that torch.manual_seed decides it
-        seed = int(torch.randint(2**62, ()))
+        seed = int(torch.randint(2**62, (), device="cpu"))
     # Members with one seed share their batch order, but not their dropout.
     seeds = [whole_number(s, "seed", -(2**63)) % 2**64 for s in spread_numbers(seed, count, "seed")]
     streams, uses = [], collections.Counter[int]()

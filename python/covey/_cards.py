@@ -168,6 +168,7 @@ def stream_of(gpu: int) -> int:
 
 
 def free_cached_memory() -> None:
+    """The C library cannot allocate what PyTorch keeps."""
     torch.cuda.empty_cache()
 
 

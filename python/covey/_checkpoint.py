@@ -33,7 +33,7 @@ def _encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {"array": _encode(torch.tensor(value.copy()), path, tensors)}
+        return {"array": _encode(torch.tensor(value.copy(), device="cpu"), path, tensors)}
     if isinstance(value, Tensor):
         while path in tensors:
             path += "'"

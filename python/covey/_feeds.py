@@ -24,7 +24,7 @@ _DTYPES = {
 }
 
 _SURELY_FITS = 1 << 20  # bytes
-_SHARE_OF_A_CARD = 4  # the host's data may take one part in so many of its memory
+_SHARE_OF_A_CARD = 4  # the host's data may take one part in so many of its free memory
 _versions = itertools.count(1)
 
 
@@ -81,9 +81,12 @@ class Feeds:
         self._lent: Any = WeakIdKeyDictionary()
         self._rooms: dict[int, int] = {}
 
+    def forget_copies(self) -> None:
+        self._lent.clear()
+
     def _room(self, gpu: int) -> int:
         if gpu not in self._rooms:
-            self._rooms[gpu] = gpus.describe(gpu).memory // _SHARE_OF_A_CARD
+            self._rooms[gpu] = gpus.free_bytes(gpu) // _SHARE_OF_A_CARD
         return self._rooms[gpu]
 
     def _is_too_large(self, block: Block, gpu: int | None) -> bool:

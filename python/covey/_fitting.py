@@ -103,10 +103,11 @@ class Fit:
         scored_on = sources if validation is None else validation.sources
         self._population = None if policy is None else Population(members, policy, scored_on)
         # The user's code may anneal something between epochs, and then the traces are stale.
-        self._runs_user_code = (
-            sources.rereads
-            or (validation is not None and (validation.runs_user_code or bool(metrics)))
-            or any(member.scheduler is not None for member in members)
+        self._may_change_data = sources.rereads or (
+            validation is not None and (validation.runs_user_code or bool(metrics))
+        )
+        self._runs_user_code = self._may_change_data or any(
+            m.scheduler is not None for m in members
         )
         self._losses: list[Tensor] = []
         self._scores: list[dict[str, Tensor]] = []
@@ -178,15 +179,18 @@ class Fit:
         copies = population is not None and population.has_copies_to_make()
         if copies or (self._runs_user_code and (epoch > 0 or validation is not None)):
             routing.close()
+        if self._may_change_data and epoch > 0:
+            routing.engine.traffic.forget_copies()
+            routing.engine.threads.trim()
         if population and copies:
             with Interrupts():
                 population.make_copies()
         losses = train_epoch(routing, self._sources, Tally(self._active, progress))
         if self._runs_user_code or validation is not None or population:
             routing.release()
-        self._losses.append(self._for_all(torch.tensor(losses)))
+        self._losses.append(self._for_all(torch.tensor(losses, device="cpu")))
         report_divergence(self._active, losses, "the loss", f" in epoch {epoch + 1}")
-        scores = {"loss": torch.tensor(losses)}
+        scores = {"loss": torch.tensor(losses, device="cpu")}
         if validation is not None:
             if self._runs_user_code or copies:
                 validation.routing.close()
@@ -205,11 +209,11 @@ class Fit:
             return values
         active = set(self._active)
         whole = values.new_full([len(self._members)], math.nan)
-        whole[torch.tensor([member in active for member in self._members])] = values
+        whole[torch.tensor([member in active for member in self._members], device="cpu")] = values
         return whole
 
     def _history(self, epochs: int, configs: list[dict[str, Any]]) -> History:
-        blank = torch.full([len(self._members)], math.nan)
+        blank = torch.full([len(self._members)], math.nan, device="cpu")
 
         def table(rows: list[Tensor]) -> Tensor:
             return (

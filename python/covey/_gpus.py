@@ -23,6 +23,12 @@ def describe(gpu: int) -> GpuInfo:
     return info
 
 
+def free_bytes(gpu: int) -> int:
+    found = ctypes.c_int64()
+    check(lib.covey_gpu_free_memory(found, gpu))
+    return found.value
+
+
 def refusal(gpu: int, needs_verdict: bool) -> str | None:
     """Why the native engine must not use it."""
     info = GpuInfo()

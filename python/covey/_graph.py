@@ -117,7 +117,9 @@ class Value:
 
     def positions(self, axis: int) -> "Value":
         """0, 1, 2, ... along that axis."""
-        return self.graph.constant(torch.arange(self.shape[axis])).along(axis, len(self.shape))
+        return self.graph.constant(torch.arange(self.shape[axis], device="cpu")).along(
+            axis, len(self.shape)
+        )
 
     def take(self, axis: int, indices: "Value") -> "Value":
         """Whole entries along an axis, which gets the size of `indices`."""

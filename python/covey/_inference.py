@@ -169,4 +169,6 @@ def evaluate(inference: Inference, metrics: Metrics) -> dict[str, Tensor]:
     inference.run(take)
     results = [score.results(metrics) for score in scores.values()]
     names = dict.fromkeys(name for result in results for name in result)
-    return {name: torch.tensor([r.get(name, math.nan) for r in results]) for name in names}
+    return {
+        name: torch.tensor([r.get(name, math.nan) for r in results], device="cpu") for name in names
+    }

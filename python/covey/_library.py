@@ -199,6 +199,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "available_memory": (c_int64,),
     "gpu_count": (c_int, POINTER(c_int)),
     "gpu_describe": (c_int, POINTER(GpuInfo), c_int),
+    "gpu_free_memory": (c_int, POINTER(c_int64), c_int),
     "graph_create": (c_int, POINTER(c_void_p)),
     "graph_destroy": (None, c_void_p),
     "graph_status": (c_int, c_void_p),

@@ -142,7 +142,7 @@ def state_tensor(optimizer: Any, parameter: Tensor, name: str) -> tuple[Tensor, 
     known = optimizer.state.get(parameter, {})
     value = known.get(name)
     if name == "step" and isinstance(value, int | float):
-        value = known[name] = torch.tensor(float(value), dtype=torch.float32)
+        value = known[name] = torch.tensor(float(value), dtype=torch.float32, device="cpu")
     if value is None and name == "step":
         is_kept_there = any(g.get("fused") or g.get("capturable") for g in optimizer.param_groups)
         device = parameter.device if is_kept_there else "cpu"

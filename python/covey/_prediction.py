@@ -28,7 +28,7 @@ def _row_form(route: Route, rows: int) -> Any:
 
 
 def _in_place(inference: Inference) -> Any:
-    """In the usual case the native engine writes straight into the result. Else None."""
+    """Usually the native engine, on the CPU, writes straight into the result. Else None."""
     with inference.evaluating():
         rounds = [work for _, work in inference.routing.rounds(inference.sources)]
         router, pairs = inference.routing.router(), list(itertools.chain(*rounds))
@@ -39,8 +39,8 @@ def _in_place(inference: Inference) -> Any:
             return None
         if any(router.route(*pair).plan is None for pair in pairs):
             return None
-        if any(len(Native(router).in_fitting_parts(work)) > 1 for work in rounds):
-            return None
+        if any(router.route(*pair).gpu is not None for pair in pairs):
+            return None  # whole results may not fit on the card
         positions = {member: position for position, member in enumerate(inference.members)}
         # NumPy asks for huge pages, which take a fraction of the time to touch.
         arrays = [np.empty((len(positions), *lengths, *row), np.float32) for row in forms.pop()[1]]

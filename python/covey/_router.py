@@ -155,7 +155,7 @@ class Router:
         if routes and self.engine.name in ("auto", "vmap"):
             self._offer_vmap({key: (new[key][0], routes[key]) for key in new})
         if any(route.gpu is not None for route in routes.values()):
-            cards.free_cached_memory()  # which the library's own allocations cannot use
+            cards.free_cached_memory()
         if routes:
             report_fallbacks(self.engine.name, ((key[0], route) for key, route in routes.items()))
             self._routes.update(routes)
@@ -215,6 +215,7 @@ class Router:
         """On the CPU, which must be seen to change nothing that it computes."""
         if gpu not in self._gpu_refusals:
             self._gpu_refusals[gpu] = gpus.refusal(gpu, needs_verdict=self.engine.name == "auto")
+            cards.free_cached_memory()
         if refusal := self._gpu_refusals[gpu] or self.survey.snapshots[member].hazard:
             raise Unsupported(refusal)
         if in_place.trace.autocasts_on_gpus:

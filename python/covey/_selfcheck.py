@@ -62,7 +62,9 @@ class _NativeAttempt(Attempt):
         settings = optimizers.settings_of(optimizer) if optimizer else []
         names = optimizers.state_names(settings, len(settings))
         binding = Binding(self._subject.trace, plan, tensors, optimizer, names)
-        outputs = [torch.empty(shape, dtype=torch.float32) for shape in plan.output_shapes]
+        outputs = [
+            torch.empty(shape, dtype=torch.float32, device="cpu") for shape in plan.output_shapes
+        ]
         gradients = [torch.empty_like(tensors[n]) for n in self._trained if optimizer]
         trained = [s for s, trains in zip(binding.states, plan.trained, strict=True) if trains]
         for state, gradient in zip(trained, gradients, strict=True):
@@ -83,7 +85,7 @@ class _NativeAttempt(Attempt):
         with Interrupts() as interrupts:
             self._threads.run(tasks, [self._subject.member], interrupts)
         binding.settle(1)
-        return [torch.tensor(tasks[0].loss_sum), *gradients] if optimizer else outputs
+        return [torch.tensor(tasks[0].loss_sum, device="cpu"), *gradients] if optimizer else outputs
 
     def _same_draws(self) -> contextlib.AbstractContextManager[Any]:
         graph = self._subject.trace.graph

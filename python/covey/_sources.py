@@ -107,7 +107,7 @@ class Table(Source):
 
     def outline(self) -> str:
         length = self._length()
-        rows = torch.arange(0, length, 1 + length // _OUTLINED_ROWS)
+        rows = torch.arange(0, length, 1 + length // _OUTLINED_ROWS, device="cpu")
         rows = rows if self._rows is None else self._rows[rows]
         digest = hashlib.sha256(str(length).encode())
         for column in self._columns:
@@ -281,8 +281,8 @@ def _tensor_backed(data: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None
     if inner is None:
         return None
     tensors, rows = inner
-    rows = torch.arange(len(tensors[0])) if rows is None else rows
-    return tensors, rows[torch.as_tensor(data.indices, dtype=torch.int64)]
+    rows = torch.arange(len(tensors[0]), device="cpu") if rows is None else rows
+    return tensors, rows[torch.as_tensor(data.indices, dtype=torch.int64, device="cpu")]
 
 
 def _is_column(value: Any) -> bool:

@@ -27,6 +27,11 @@ class Traffic:
         self._copies: dict[Card, Any] = collections.defaultdict(WeakIdKeyDictionary)
         self._arrivals: dict[Card, collections.deque[Callable[[], None]]] = {}
 
+    def forget_copies(self) -> None:
+        """A write through NumPy or `.data` leaves no mark, so any code may have made one."""
+        self._copies.clear()
+        self.feeds.forget_copies()
+
     def _resident(self, card: Card, column: Tensor) -> Tensor:
         """The card's one copy of the column, or else the column."""
         if column.device == card.device:
@@ -49,7 +54,10 @@ class Traffic:
             picked = values[rows[0]]
         else:
             rows = torch.cat(
-                [torch.arange(r.start, r.stop) if isinstance(r, slice) else r for r in rows]
+                [
+                    torch.arange(r.start, r.stop, device="cpu") if isinstance(r, slice) else r
+                    for r in rows
+                ]
             )
             is_here = values.device == card.device
             picked = values.index_select(

@@ -60,6 +60,7 @@ def step_seconds(
     entrants: Sequence[tuple[Subject, Route]], threads: Threads, feeds: Feeds
 ) -> float:
     """For all of them, with what a run costs to start spread over their blocks' steps."""
+    cards.free_cached_memory()
     whole = min(subject.block.steps for subject, _ in entrants)
     most, held = min(whole, _TIMED_STEPS), list[Any]()
     tasks = array(Task, [_task(subject, route, most, held) for subject, route in entrants])

@@ -126,7 +126,7 @@ class OpWatcher(TorchDispatchMode):
         if storage_of(tensor) not in self._columns:
             return None
         column, leaf, copied = self._columns[storage_of(tensor)]
-        positions = torch.arange(leaf.numel()) if copied is None else copied[1]
+        positions = torch.arange(leaf.numel(), device="cpu") if copied is None else copied[1]
         return (
             column,
             leaf,
@@ -270,13 +270,24 @@ class FunctionWatcher(TorchFunctionMode):
         else:
             result = self._unrecorded(func, args, kwargs)
             self._record(name, args, kwargs, result)
-        if isinstance(result, Tensor) and name not in _PLACING:
-            given = (*args, *kwargs.values())
-            self.calls.append((name, *(repr(x) for x in given if isinstance(x, int | float))))
-            self.autocasts_on_gpus |= torch.is_autocast_enabled("cuda")
+        self._note_call(name, args, kwargs, result)
         if "reduction" in kwargs:
             self.losses.append(LossCall(result, func, args, kwargs))
         return result
+
+    def _note_call(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        results = result if isinstance(result, tuple | list) else [result]
+        forms = [(t.dtype, t.shape) for t in results if isinstance(t, Tensor)]
+        if name in _PLACING:
+            if result.dtype != args[0].dtype:
+                self.calls.append((name, *forms))
+        elif forms:
+            given = [*args, *(value for key, value in kwargs.items() if key != "device")]
+            options = [repr(x) for x in given if isinstance(x, int | float | str)]
+            self.calls.append((name, *options, *forms))
+            self.autocasts_on_gpus |= torch.is_autocast_enabled("cuda")
 
     def _unrecorded(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._ops.recording = False

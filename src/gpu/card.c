@@ -42,6 +42,20 @@ covey_status card_open(gpu_card *card, int ordinal)
     return status;
 }
 
+covey_status covey_gpu_free_memory(int64_t *bytes, int gpu)
+{
+    gpu_card card;
+    size_t free_bytes = 0, total;
+    covey_status status = card_open(&card, gpu);
+    if (status == COVEY_OK && (status = card_enter(&card)) == COVEY_OK) {
+        status = CUDA(&card.cuda, cuMemGetInfo_v2, &free_bytes, &total);
+        card_leave(&card);
+    }
+    card_close(&card);
+    *bytes = (int64_t)free_bytes;
+    return status;
+}
+
 covey_status card_enter(gpu_card *card)
 {
     return CUDA(&card->cuda, cuCtxPushCurrent_v2, card->context);
@@ -102,10 +116,16 @@ void card_close(gpu_card *card)
         return;
     /* Without the context the driver refuses each call, and the host's part is still freed. */
     bool has_entered = !card->cuda.cuCtxPushCurrent_v2(card->context);
+    /* A garbage collector may call this in the middle of its host's capture, which freeing memory
+     * would otherwise spoil. */
+    unsigned capture_mode = CUDA_RELAXED_CAPTURE;
+    bool is_relaxed = !card->cuda.cuThreadExchangeStreamCaptureMode(&capture_mode);
     card_tidy(card, true);
     drop_modules(card, &card->modules);
     for (int i = 0; i < LANES && card->lanes[i]; i++)
         card->cuda.cuStreamDestroy_v2(card->lanes[i]);
+    if (is_relaxed)
+        card->cuda.cuThreadExchangeStreamCaptureMode(&capture_mode);
     if (has_entered)
         card_leave(card);
     card->cuda.cuDevicePrimaryCtxRelease_v2(card->device.handle);

@@ -27,6 +27,7 @@ struct CUuuid_st;
     X(CUDA_OWNER, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                                          \
     X(CUDA_DEVICE_MEMORY, CU_MEMORYTYPE_DEVICE, 2)                                                 \
     X(CUDA_NON_BLOCKING, CU_STREAM_NON_BLOCKING, 1)                                                \
+    X(CUDA_RELAXED_CAPTURE, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                     \
     X(CUDA_THREAD_LOCAL_CAPTURE, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1)
 
 /* Each gives a status. Enumerations are unsigned. */
@@ -44,6 +45,7 @@ struct CUuuid_st;
     X(cuDevicePrimaryCtxRelease_v2, int)                                                           \
     X(cuCtxPushCurrent_v2, cuda_context)                                                           \
     X(cuCtxPopCurrent_v2, cuda_context *)                                                          \
+    X(cuMemGetInfo_v2, size_t *, size_t *)                                                         \
     X(cuMemAlloc_v2, cuda_address *, size_t)                                                       \
     X(cuMemFree_v2, cuda_address)                                                                  \
     X(cuMemcpyHtoDAsync_v2, cuda_address, const void *, size_t, cuda_stream)                       \
@@ -54,6 +56,7 @@ struct CUuuid_st;
     X(cuStreamSynchronize, cuda_stream)                                                            \
     X(cuStreamBeginCapture_v2, cuda_stream, unsigned)                                              \
     X(cuStreamEndCapture, cuda_stream, cuda_graph *)                                               \
+    X(cuThreadExchangeStreamCaptureMode, unsigned *)                                               \
     X(cuGraphInstantiateWithFlags, cuda_executable *, cuda_graph, unsigned long long)              \
     X(cuGraphLaunch, cuda_executable, cuda_stream)                                                 \
     X(cuGraphDestroy, cuda_graph)                                                                  \

@@ -126,19 +126,32 @@ class Casting(nn.Linear):
             torch.set_autocast_enabled("cuda", False)
 
 
-def test_what_a_trace_on_the_cpu_would_miss_is_refused(double, monkeypatch):
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda x, is_away: x * (2 if is_away else 3),
+        lambda x, is_away: nn.functional.gelu(x, approximate="tanh" if is_away else "none"),
+        lambda x, is_away: x.to(torch.float32 if is_away else torch.bfloat16).float(),
+        lambda x, is_away: x * x.max(int(is_away), keepdim=True)[0],
+    ],
+)
+def test_a_model_that_computes_otherwise_on_the_cpu_is_refused(finish, double, monkeypatch):
     class ByPlace(nn.Linear):
         def forward(self, x):
-            return super().forward(x) * (2 if os.environ.get("AWAY") else 3)
+            return finish(super().forward(x), bool(os.environ.get("AWAY")))
 
     def away(tensors, on_host=_gpus.on_host):
         monkeypatch.setenv("AWAY", "1" if tensors else "")
         return on_host(tensors)
 
     monkeypatch.setattr(_gpus, "on_host", away)
-    for kind, reason in ((ByPlace, "computes something else on the CPU"), (Casting, "autocast")):
-        with pytest.raises(ValueError, match=reason):
-            make_fleet(lambda kind=kind: kind(6, 3), devices="cuda:0")[0].fit(labelled(8))
+    with pytest.raises(ValueError, match="computes something else on the CPU"):
+        make_fleet(lambda: ByPlace(6, 3), devices="cuda:0")[0].fit(labelled(8))
+
+
+def test_autocast_for_gpus_is_refused(double):
+    with pytest.raises(ValueError, match="autocast"):
+        make_fleet(lambda: Casting(6, 3), devices="cuda:0")[0].fit(labelled(8))
 
 
 def test_pytorchs_engines_cannot_be_asked_to_use_a_gpu_that_it_does_not_see(double):

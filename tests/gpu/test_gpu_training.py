@@ -1,6 +1,9 @@
 """The native engine on a GPU, against PyTorch and against itself on the CPU."""
 
+import ctypes
 import dataclasses
+import gc
+import os
 
 import pytest
 import torch
@@ -21,7 +24,7 @@ def test_a_workload_meets_the_parity_rule(name, gpu):
         workload.build,
         tuple(column[: 20 * workload.batch] for column in workload.data()),
         optimizer=lambda model: workload.optimizer(model.parameters(), **workload.options),
-        members=2,
+        members=5 if torch.cuda.is_available() else 2,
         batch=workload.batch,
         rule=RULE[:1] if name == "resnet" else RULE,  # as on the CPU, for its ReLUs
         devices=gpu,
@@ -145,14 +148,56 @@ def test_members_spread_over_cards_and_each_card_gets_the_data_once(double):
 
 def test_data_that_is_larger_than_the_card_goes_in_parts(double):
     rows = torch.randn(96, 8000)[:, :6]
-    double.controls.memory_limit = 30_000
+    double.controls.taken_by_others = 2**32 - 30_000
     fleet = assert_like_the_cpu(
         lambda fleet: (fleet.fit((rows, Y), batch_size=8).loss, fleet.predict(rows, batch_size=8)),
         "cuda:0",
     )
-    double.controls.memory_limit = 3_000
+    double.controls.taken_by_others = 2**32 - 3_000
     with pytest.raises(MemoryError, match=r"member 0: .*GPU 0: out of memory"):
         fleet.fit((X, Y), batch_size=8)
+
+
+def test_predictions_that_are_larger_than_the_card_come_in_parts(double, monkeypatch):
+    monkeypatch.setattr(covey._inference, "_RESULT_BYTES", 30_000)
+    double.controls.memory_limit = 200_000
+    assert_like_the_cpu(
+        lambda fleet: fleet.predict(X, batch_size=8), "cuda:0", lambda: nn.Linear(6, 900), 1
+    )
+
+
+def test_data_that_a_metric_changes_unseen_is_sent_again(gpu):
+    def use(fleet):
+        rows = X.numpy().copy()
+
+        def negating(output, target):
+            rows[:] = -rows
+            return 0
+
+        options = {"validation": (rows, Y), "metrics": {"any": negating}}
+        return fleet.fit((rows, Y), epochs=2, batch_size=8, **options).loss
+
+    assert_like_the_cpu(use, gpu)
+
+
+def test_collecting_a_fleet_does_not_spoil_a_capture(double):
+    cuda = ctypes.CDLL(os.environ["COVEY_LIBCUDA"])
+    context, stream, graph = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
+    fleet, _, _ = make_fleet(devices="cuda:0")
+    fleet.step(X[:8], Y[:8])
+    held = double.controls.memory_in_use
+    assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert not cuda.cuCtxPushCurrent_v2(context)
+    assert not cuda.cuStreamCreate(ctypes.byref(stream), 1)
+    assert not cuda.cuStreamBeginCapture_v2(stream, 1)
+    del fleet
+    gc.collect()
+    assert not cuda.cuStreamEndCapture(stream, ctypes.byref(graph))
+    assert double.controls.memory_in_use < held
+    cuda.cuGraphDestroy(graph)
+    cuda.cuStreamDestroy_v2(stream)
+    cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
+    cuda.cuDevicePrimaryCtxRelease_v2(0)
 
 
 def adam(model):

@@ -38,7 +38,7 @@ def _attention(
     scores = graph.call("matmul", query, key.permute((0, 1, 3, 2)), None)
     is_open = None
     if is_causal:
-        seen = graph.constant(torch.ones(scores.shape[2:]).tril())
+        seen = graph.constant(torch.ones(scores.shape[2:], device="cpu").tril())
         if attn_mask:
             attn_mask = graph.where(seen, attn_mask, -math.inf)
         else:

@@ -47,7 +47,11 @@ def _index_select(call: Call, x: Value, dim: int, indices: Value) -> Value:
 
 def _checked(indices: Value, size: int) -> Value:
     """Themselves, in a step that fails if one is out of range."""
-    return indices.graph.constant(torch.arange(size)).take(0, indices).reshape(indices.shape)
+    return (
+        indices.graph.constant(torch.arange(size, device="cpu"))
+        .take(0, indices)
+        .reshape(indices.shape)
+    )
 
 
 @translates("one_hot", Kind.POSITION)
@@ -55,7 +59,7 @@ def _one_hot(call: Call, labels: Value, num_classes: int = -1) -> Value:
     if num_classes < 0:
         raise Unsupported("without num_classes")
     labels = _checked(labels, num_classes).reshape((*labels.shape, 1))
-    return labels.equals(call.graph.constant(torch.arange(num_classes)))
+    return labels.equals(call.graph.constant(torch.arange(num_classes, device="cpu")))
 
 
 @translates("index", Kind.LOOKUP)
@@ -79,7 +83,9 @@ def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @translates("tril triu", Kind.LOOKUP)
 def _triangle(call: Call, x: Value, diagonal: int = 0) -> Value:
-    return call.graph.where(call.graph.constant(call.op(torch.ones(x.shape[-2:]), diagonal)), x, 0)
+    return call.graph.where(
+        call.graph.constant(call.op(torch.ones(x.shape[-2:], device="cpu"), diagonal)), x, 0
+    )
 
 
 @translates("diagonal", Kind.MOVE)
@@ -94,7 +100,7 @@ def _diagonal(call: Call, x: Value, offset: int = 0, first: int = 0, second: int
 @translates("unfold", Kind.MOVE)
 def _unfold(call: Call, x: Value, dim: int, size: int, step: int) -> Value:
     axis = x.axis(dim)
-    windows = torch.arange(x.shape[axis]).unfold(0, size, step)
+    windows = torch.arange(x.shape[axis], device="cpu").unfold(0, size, step)
     x = x.take(axis, call.graph.constant(windows))
     x = x.reshape((*x.shape[:axis], *windows.shape, *x.shape[axis + 1 :]))
     return x.permute([*(a for a in range(len(x.shape)) if a != axis + 1), axis + 1])
@@ -104,7 +110,9 @@ def _resample(axes: int, call: Call, x: Value, *options: Any) -> Value:
     """Each result lies at or between two neighbours. Resampling a ramp tells which."""
     for axis in range(-axes, 0):
         size = x.shape[axis]
-        ramp = torch.arange(size, dtype=torch.float32).reshape(size, *[1] * (-1 - axis))
+        ramp = torch.arange(size, dtype=torch.float32, device="cpu").reshape(
+            size, *[1] * (-1 - axis)
+        )
         ramp = call.op(ramp.expand(1, 1, *call.given[0].shape[-axes:]), *options)
         places = ramp.movedim(axis, 0).flatten(1)[:, 0].clamp(0, size - 1)
         low, axis = places.floor(), x.axis(axis)

@@ -218,8 +218,8 @@ def _share_at_bound(clamp: str, takes_tensors: bool) -> float:
     """Of the gradient. PyTorch's releases differ on this, and a ReLU's zeros often lie there."""
 
     def probe() -> float:
-        x = torch.zeros((), requires_grad=True)
-        bound = torch.zeros(1) if takes_tensors else 0.0
+        x = torch.zeros((), requires_grad=True, device="cpu")
+        bound = torch.zeros(1, device="cpu") if takes_tensors else 0.0
         return float(torch.autograd.grad(getattr(torch, clamp)(x, bound), x)[0])
 
     # On another thread, because autograd is switched off inside a dispatch mode.

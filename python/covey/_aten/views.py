@@ -182,8 +182,8 @@ def _write_slice(
         before = [whole.slice(axis, 0, kept.start)] if kept.start else []
         after = [whole.slice(axis, kept.stop, size - kept.stop)] if kept.stop < size else []
         return whole.graph.cat([*before, part, *after], axis)
-    sources = torch.arange(size)
-    sources[list(kept)] = size + torch.arange(len(kept))
+    sources = torch.arange(size, device="cpu")
+    sources[list(kept)] = size + torch.arange(len(kept), device="cpu")
     return whole.graph.cat([whole, part], axis).take(axis, whole.graph.constant(sources))
 
 

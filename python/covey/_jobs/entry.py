@@ -66,7 +66,7 @@ def _open(function_parcel: Parcel, call_parcel: Parcel) -> tuple[Any, Call]:
 def prepare_server() -> None:
     """Does once what every job would repeat."""
     torch.manual_seed(0)
-    returning.dump_exception(ValueError(torch.zeros(1)))
+    returning.dump_exception(ValueError(torch.zeros(1, device="cpu")))
     # Its listings of folders would go stale.
     sys.path_importer_cache.clear()
     # What PyTorch does at exit would take a job five times as long as all the rest.

@@ -147,7 +147,10 @@ def _race_native(
         stacked = _vmap_seconds(shares, limits, is_single)
     except (MemoryError, ValueError):
         return False, "vmap cannot run it"
-    own = native()
+    try:
+        own = native()
+    except MemoryError:
+        return True, "the native engine ran out of memory"
     return stacked < own, (
         f"a step of {len(shares)} took {own * 1e3:.3g} ms on native and "
         f"{stacked * 1e3:.3g} ms on vmap"

@@ -30,7 +30,9 @@ class Program:
         self._limits = None
         limits = [member.clip_norm or torch.inf for member in stack.members]
         if stack.slabs and min(limits) < torch.inf:
-            self._limits = stack.card.upload(torch.tensor(limits, dtype=torch.float64)[:, None])
+            self._limits = stack.card.upload(
+                torch.tensor(limits, dtype=torch.float64, device="cpu")[:, None]
+            )
         self._runs = 0
         self._captured: tuple[Callable[[], None], list[Tensor], list[Tensor]] | None = None
         self.capture: str | None = None  # how it went, in words

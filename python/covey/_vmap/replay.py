@@ -50,7 +50,9 @@ class Replay:
         for index, values in enumerate(zip(*(own.numbers for own in tapes), strict=True)):
             if len(set(values)) > 1:
                 dtype = torch.float64 if is_double else torch.float32
-                self._differing[index] = card.upload(torch.tensor(values, dtype=dtype))
+                self._differing[index] = card.upload(
+                    torch.tensor(values, dtype=dtype, device="cpu")
+                )
         draws = [op for op in tape.ops if op.name in noise.DRAWS]
         self._tables = {
             id(op): card.upload(noise.table(number, tape.forms[op.results[0] or 0].shape))

@@ -20,6 +20,8 @@ target_include_directories(declarations SYSTEM PRIVATE ${nvidia_headers})
 
 set(doubles "COVEY_LIBCUDA=$<TARGET_FILE:fake_driver>" "COVEY_NVRTC=$<TARGET_FILE:fake_nvrtc>"
   "COVEY_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache"
+  # PoCL's compiler replaces the signal stack of the thread that calls it.
+  "ASAN_OPTIONS=use_sigaltstack=0"
   "LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp:print_suppressions=0")
 function(add_gpu_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
@@ -36,7 +38,7 @@ endif()
 set(oclgrind oclgrind --data-races --uniform-writes --local-mem-size 65536 --max-errors 3
   $<TARGET_FILE:test_gpu_kernels> subjects)
 add_gpu_test(gpu_races ${oclgrind})
-set_tests_properties(gpu_races PROPERTIES FAIL_REGULAR_EXPRESSION "Kernel: ")
+set_tests_properties(gpu_races PROPERTIES FAIL_REGULAR_EXPRESSION "Kernel: " COST 200)
 add_gpu_test(gpu_races_are_found ${CMAKE_COMMAND} -E env
   "FAKE_MISCOMPILE=#define barrier(fence)" ${oclgrind} attention)
 set_tests_properties(gpu_races_are_found PROPERTIES PASS_REGULAR_EXPRESSION "data race.*Kernel: ")

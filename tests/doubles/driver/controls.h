@@ -6,6 +6,7 @@ typedef struct fake_controls {
     long failure;             /* its status; with 700, every later call fails too */
     long failing_replay;      /* likewise, among the launches of graphs */
     long memory_limit;        /* bytes on each card */
+    long taken_by_others;
 
     long live_objects, memory_in_use, misuses;
     long launches, graph_launches, captures, waits, modules_loaded, uploaded_bytes;

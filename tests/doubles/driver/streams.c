@@ -16,10 +16,20 @@ static object *stream_of(CUstream handle)
                                       : NULL;
 }
 
+static _Thread_local CUstreamCaptureMode capture_mode;
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
+
 bool spoil_captures(void)
 {
     bool found = false;
-    for (object *o = objects; o; o = o->next)
+    for (object *o = objects; o && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED; o = o->next)
         if (o->kind == STREAM && o->capture && pthread_equal(o->capturer, pthread_self()))
             found = o->is_spoiled = true;
     return found;
@@ -67,20 +77,31 @@ object *memory_at(CUdeviceptr address, size_t bytes)
     return o;
 }
 
+static size_t taken(void)
+{
+    size_t bytes = (size_t)controls.taken_by_others;
+    for (object *o = objects; o; o = o->next)
+        bytes += is_valid(o, MEMORY) ? o->bytes : 0;
+    return bytes;
+}
+
 static CUresult allocate(CUdeviceptr *address, size_t bytes)
 {
-    size_t used = bytes;
-    for (object *o = objects; o; o = o->next)
-        used += is_valid(o, MEMORY) ? o->bytes : 0;
     if (!bytes)
         return misuse(CUDA_ERROR_INVALID_VALUE);
-    if (used > (size_t)controls.memory_limit)
+    if (taken() + bytes > (size_t)controls.memory_limit)
         return CUDA_ERROR_OUT_OF_MEMORY;
     object *memory = make(MEMORY);
     memory->opencl = opencl_allocate(&memory->address, memory->bytes = bytes);
     controls.memory_in_use += (long)bytes;
     *address = memory->address;
     return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo_v2(size_t *free, size_t *total)
+{
+    *total = (size_t)controls.memory_limit;
+    CALL(IN_CONTEXT, (*free = *total - taken(), CUDA_SUCCESS));
 }
 
 CUresult cuMemAlloc_v2(CUdeviceptr *dptr, size_t bytesize)
