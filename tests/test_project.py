@@ -70,6 +70,14 @@ def test_every_tensor_that_the_package_makes_names_its_device():
     assert [ast.unparse(c) for c in calls if "device" not in {k.arg for k in c.keywords}] == []
 
 
+def test_the_stand_in_for_sqlites_header_has_all_that_is_used():
+    def names(paths):
+        return {n for p in paths for n in re.findall(r"\b(?:sqlite3|SQLITE)_\w+", p.read_text())}
+
+    declared = names([ROOT / "src/jobs/run/without_headers/sqlite3.h"])
+    assert names((ROOT / "src").rglob("*.[ch]")) == declared
+
+
 USE = """
 import covey, torch
 assert "site" in covey.__file__

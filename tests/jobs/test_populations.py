@@ -210,7 +210,8 @@ def test_a_job_that_starts_again_trains_each_epoch_once(way):
     policy = covey.EarlyStopping(patience=9)
     results = covey.map(train, [{"lr": 1}], policy=policy, retries=1, dir="d")
     assert results == [6]
-    assert len(results.reports[0]) == {"resume": 12, "own checkpoint": 2}.get(way, 6)
+    # A report that follows the state that is resumed from is dropped, since it might come again.
+    assert len(results.reports[0]) == {"resume": 11, "own checkpoint": 2}.get(way, 6)
 
 
 def test_asha_stops_a_job_at_its_report_and_it_stays_stopped():
