@@ -264,7 +264,7 @@ typedef struct covey_plan_options {
 } covey_plan_options;
 
 typedef struct covey_plan_info {
-    /* "avx2", "portable" or "reference": the best that the processor has, unless the environment
+    /* "avx512", "avx2", "neon", "portable" or "reference": the best that the processor has, unless the environment
      * variable COVEY_KERNELS names another. For GPUs, "cuda" or "resident cuda". Static storage. */
     const char *kernels;
     int64_t bytes; /* working memory, per member in flight */
@@ -348,6 +348,16 @@ typedef struct covey_state {
 } covey_state;
 
 /* Some steps of one member. No two tasks of a run may write to the same memory. */
+/* Where a step's time goes: gathering the batch, each of the plan's passes, and the update. */
+typedef struct covey_profile_entry {
+    char name[96];
+    int64_t flops;  /* in one step, of matrix products and convolutions as they are defined */
+    double seconds; /* over the steps done */
+} covey_profile_entry;
+
+/* What this thread's multiply-adds reach, a second, over about so many seconds. */
+COVEY_API double covey_peak_flops(double seconds);
+
 typedef struct covey_task {
     const covey_plan *plan;
     const covey_feed *feed;
@@ -372,9 +382,12 @@ typedef struct covey_task {
      * `cuda_stream` holds, a CUstream of the primary context, and is complete when it ends. */
     int gpu;
     void *cuda_stream;
+
+    /* Optional, and not for GPUs: room for two more than the plan's passes, which the run fills. */
+    covey_profile_entry *profile;
 } covey_task;
 
-/* Threads and their working memory. On x86-64 they treat denormal numbers as zero. Use one fleet
+/* Threads and their working memory. On x86-64 and Arm they treat denormal numbers as zero. Use one fleet
  * from one thread at a time. */
 typedef struct covey_fleet covey_fleet;
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from covey import _checkpoint as checkpoint
 from covey import _inference as inference
+from covey import _profile
 from covey import _training as training
 from covey._arguments import check_engine, check_metrics, make_members, whole_number
 from covey._each import Each
@@ -195,8 +196,18 @@ class Fleet:
             for member in self._members
         ]
 
-    def explain(self) -> str:
-        """Says what ran where in the latest calls, and why anything fell back."""
+    def explain(self, *, profile: Any = None) -> str:
+        """Says what ran where in the latest calls, and why anything fell back.
+
+        Args:
+            profile: one batch, such as `(x[:32], y[:32])`. It adds the time of each op in a native
+                training step on the CPU, measured on a copy of one member of each plan.
+        """
+        tables = []
+        if profile is not None:
+            with self._engine.call(traces_anew=[Purpose.TRAIN]):
+                batch = profile if isinstance(profile, tuple) else (profile,)
+                tables = _profile.profile(self._engine, self._members, batch)
         lines = [f"A fleet of {len(self)}, on up to {self._engine.threads.count} threads."]
         for purpose in Purpose:
             groups: dict[tuple[str, str], list[Member]] = {}
@@ -209,7 +220,7 @@ class Fleet:
             ]
         if waiting := [member for member in self._members if not member.ran]:
             lines.append(f"Not yet run, so without an engine: {name_members(waiting)}.")
-        return "\n".join(lines)
+        return "\n".join(lines + tables)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the models and the optimizer, scheduler, random and policy state, atomically."""

@@ -141,6 +141,10 @@ class State(Structure):
     )
 
 
+class ProfileEntry(Structure):
+    _fields_ = (("name", ctypes.c_char * 96), ("flops", c_int64), ("seconds", c_double))
+
+
 class Task(Structure):
     _fields_ = (
         ("plan", c_void_p),
@@ -158,6 +162,7 @@ class Task(Structure):
         ("loss_sum", c_double),
         ("gpu", c_int),
         ("cuda_stream", c_void_p),
+        ("profile", POINTER(ProfileEntry)),
     )
 
 
@@ -197,6 +202,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "last_error": (c_char_p,),
     "available_cores": (c_int,),
     "available_memory": (c_int64,),
+    "peak_flops": (c_double, c_double),
     "gpu_count": (c_int, POINTER(c_int)),
     "gpu_describe": (c_int, POINTER(GpuInfo), c_int),
     "gpu_free_memory": (c_int, POINTER(c_int64), c_int),

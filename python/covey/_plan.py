@@ -35,6 +35,7 @@ class Plan:
         self.output_shapes = [value.shape for value in outputs]
         info = lib.covey_plan_describe(self.handle)
         self.bytes: int = info.bytes
+        self.passes: int = info.passes
         size = f"{info.bytes / 1e6:.3g} MB"
         if not for_gpu:
             self.description = (

@@ -1,4 +1,4 @@
-"""Times the native engine on copies of some members, for its race with vmap on a GPU."""
+"""Runs the native engine on copies of some members, to time it."""
 
 import ctypes
 import time
@@ -21,10 +21,10 @@ from covey._route import Route
 _TIMED_STEPS = 16
 
 
-def _task(subject: Subject, route: Route, steps: int, held: list[Any]) -> Task:
+def task_on_copies(subject: Subject, route: Route, steps: int, held: list[Any]) -> Task:
+    """Without its feed. `held` must outlive it."""
     member, plan, trace = subject.member, route.plan, route.trace
     assert plan is not None
-    assert route.gpu is not None
     slots = zip(trace.graph.slots, plan.trained, strict=True)
     trained = [slot for slot, trains in slots if trains and isinstance(slot, int)]
     tensors = list(route.tensors)
@@ -51,8 +51,8 @@ def _task(subject: Subject, route: Route, steps: int, held: list[Any]) -> Task:
         optimizers=array(Optimizer, settings),
         clip_norm=member.clip_norm or 0,
         outputs=array(ctypes.c_void_p, [output.data_ptr() for output in outputs]),
-        gpu=route.gpu,
-        cuda_stream=cards.stream_of(route.gpu),
+        gpu=route.gpu or 0,
+        cuda_stream=None if route.gpu is None else cards.stream_of(route.gpu),
     )
 
 
@@ -63,7 +63,7 @@ def step_seconds(
     cards.free_cached_memory()
     whole = min(subject.block.steps for subject, _ in entrants)
     most, held = min(whole, _TIMED_STEPS), list[Any]()
-    tasks = array(Task, [_task(subject, route, most, held) for subject, route in entrants])
+    tasks = array(Task, [task_on_copies(subject, route, most, held) for subject, route in entrants])
     lent = {}
     for task, (subject, route) in zip(tasks, entrants, strict=True):
         if subject.block not in lent:

@@ -10,15 +10,21 @@
 
 const cpu_kernels *const *supported_kernels(void)
 {
-#ifdef __x86_64__
+#if defined __x86_64__
+    static const cpu_kernels *const all[] = {&avx512_kernels, &avx2_kernels, &portable_kernels,
+                                             &reference_kernels, NULL};
     /* The compiler's check includes XGETBV: whether the system saves the wide registers. */
-    static const cpu_kernels *const with_avx2[] = {&avx2_kernels, &portable_kernels,
-                                                   &reference_kernels, NULL};
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return with_avx2;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+        return all + 2;
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? all : all + 1;
+#elif defined __aarch64__
+    static const cpu_kernels *const all[] = {&neon_kernels, &portable_kernels, &reference_kernels,
+                                             NULL};
+    return all;
+#else
+    static const cpu_kernels *const all[] = {&portable_kernels, &reference_kernels, NULL};
+    return all;
 #endif
-    static const cpu_kernels *const anywhere[] = {&portable_kernels, &reference_kernels, NULL};
-    return anywhere;
 }
 
 covey_status select_kernels(const cpu_kernels **kernels)
@@ -28,16 +34,22 @@ covey_status select_kernels(const cpu_kernels **kernels)
     while (*table && wanted && *wanted && strcmp(wanted, (*table)->name) != 0)
         table++;
     *kernels = *table;
-    if (!*table)
-        return FAIL(COVEY_INVALID,
-                    "COVEY_KERNELS is \"%.40s\"; this processor runs %s, or else reference", wanted,
-                    supported_kernels()[0] == &portable_kernels ? "portable" : "avx2, portable");
-    return COVEY_OK;
+    if (*table)
+        return COVEY_OK;
+    char names[64] = "", *end = names;
+    for (table = supported_kernels(); !(*table)->reference; table++)
+        end = stpcpy(stpcpy(end, (*table)->name), ", ");
+    return FAIL(COVEY_INVALID, "COVEY_KERNELS is \"%.40s\"; this processor runs %sor else reference",
+                wanted, names);
 }
 
 void flush_denormals(void)
 {
-#ifdef __x86_64__
+#if defined __aarch64__
+    uint64_t control;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+    __asm__ volatile("msr fpcr, %0" : : "r"(control | 1 << 24));
+#elif defined __x86_64__
     enum { FLUSH_RESULTS = 1 << 15, FLUSH_OPERANDS = 1 << 6 };
     _mm_setcsr(_mm_getcsr() | FLUSH_RESULTS | FLUSH_OPERANDS);
 #endif

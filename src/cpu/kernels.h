@@ -4,6 +4,8 @@
 
 #include "graph/ops.h"
 
+enum { MAX_PANEL_WIDTH = 32 }; /* of any instruction set */
+
 /* A stretch of a product's inner dimension, at these offsets into A and B. */
 typedef struct segment {
     int64_t a, b, depth;
@@ -66,8 +68,9 @@ typedef void (*map_kernel)(float *out, const float *a, const float *b, const flo
 typedef struct cpu_kernels {
     const char *name;
     bool reference;  /* every op runs its reference kernel, and only the last two are set */
-    int panel_width; /* the columns that `multiply` takes at a time */
+    int tile_rows, panel_width; /* the rows and columns that `multiply` takes at a time */
 
+    double (*burn)(int64_t rounds);
     void (*multiply)(const product *p);
     void (*multiply_lanes)(const lane_products *p);
     void (*dot)(const dot_products *d);
@@ -95,7 +98,7 @@ typedef struct cpu_kernels {
                    int64_t end);
 } cpu_kernels;
 
-extern const cpu_kernels reference_kernels, portable_kernels, avx2_kernels;
+extern const cpu_kernels reference_kernels, portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 
 /* The tables that this processor can run, best first, ending in NULL. */
 const cpu_kernels *const *supported_kernels(void);

@@ -14,6 +14,7 @@ typedef struct pass {
     const void *arguments;
     int parts;
     double work; /* in multiply-adds, or the time of so many */
+    const group *source;
 } pass;
 
 typedef struct lowering {
@@ -21,6 +22,7 @@ typedef struct lowering {
     const cpu_kernels *kernels;
     pass *passes;
     int count;
+    const group *current;
 } lowering;
 
 enum {

@@ -1,6 +1,7 @@
 /* Decides, before a run starts, how its members will share threads, batches and memory. */
 #include "fleet/batch.h"
 #include "fleet/fleet.h"
+#include "fleet/profile.h"
 #include "gpu/runner.h"
 
 #include <stdio.h>
@@ -161,6 +162,7 @@ covey_status prepare_run(covey_fleet *fleet, covey_task *tasks, int count)
     int on_cpu = 0;
     for (int i = 0; i < count; i++) {
         members[i] = (member){.task = &tasks[i]};
+        open_profile(&tasks[i]);
         fleet->divisible |= tasks[i].plan->divisible;
         on_cpu += !tasks[i].plan->gpu;
     }

@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "fleet/batch.h"
 #include "fleet/optimizer.h"
+#include "fleet/profile.h"
 
 #include <string.h>
 
@@ -11,6 +12,8 @@ covey_status check_task(const covey_task *task)
     const covey_plan *plan = task->plan;
     if (!plan || !task->feed || task->steps < 0)
         return FAIL(COVEY_INVALID, "it needs a plan, a feed and a number of steps");
+    if (task->profile && plan->gpu)
+        return FAIL(COVEY_INVALID, "a plan for GPUs cannot be profiled");
     int states = plan->graph->state_count;
     if (task->state_count != states || (states && !task->states))
         return FAIL(COVEY_INVALID, "it has %d states, but its plan has %d",
@@ -65,14 +68,17 @@ covey_status take_step(double *loss_sum, bench *b, const covey_task *task, int64
     uint64_t key = hash64(hash64(task->seed, task->stream), task->first_step + (uint64_t)step);
     const call c = {plan->graph, b->frame, key, b->cancelled, b->fault};
     b->fault[0] = '\0';
+    double since = start_timing(task);
     for (int i = 0; i < plan->pass_count; i++) {
         team_run(b->team, b->offer, &plan->passes[i], &c);
+        charge(task, FIRST_PASS_ENTRY + i, &since);
         if (is_cancelled(&c))
             return COVEY_CANCELLED;
         if (b->fault[0])
             return COVEY_INVALID;
     }
     commit(b, task, step, &c);
+    charge(task, FIRST_PASS_ENTRY + plan->pass_count, &since);
     if (plan->loss)
         *loss_sum += *address(&c, &plan->loss->place);
     return COVEY_OK;

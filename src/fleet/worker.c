@@ -1,6 +1,7 @@
 /* What a fleet's threads do. */
 #include "fleet/batch.h"
 #include "fleet/fleet.h"
+#include "fleet/profile.h"
 
 #include <string.h>
 
@@ -26,7 +27,9 @@ static float *batch_for(worker *w, held_batches *held, const member *m, int64_t 
         *held = (held_batches){task->plan, task->feed, first, 0};
     float *staged = (float *)w->staged.memory + (step - first) * task->plan->batch_size;
     if (step - first == held->count) {
+        double since = start_timing(task);
         stage_batch(staged, task->plan, task->feed, step);
+        charge(task, BATCH_ENTRY, &since);
         held->count++;
     }
     return staged;

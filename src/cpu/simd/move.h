@@ -4,6 +4,8 @@
 #include "base/hash.h"
 #include "cpu/simd/vector.h"
 
+enum { TURNED = 4 }; /* columns that load_transposed gives */
+
 /* `count` rows, at most LANES. */
 INLINE void interleave_strip(float *out, int64_t out_stride, const float *const *rows,
                              const int64_t count, int64_t offset, int64_t length)
@@ -12,18 +14,18 @@ INLINE void interleave_strip(float *out, int64_t out_stride, const float *const 
     UNROLL
     for (int64_t i = 0; i < LANES; i++)
         strip[i] = rows[i < count ? i : 0] + offset;
-    if (length < LANES) {
+    if (length < TURNED) {
         for (int64_t j = 0; j < length; j++)
             for (int64_t i = 0; i < count; i++)
                 out[j * out_stride + i] = strip[i][j];
         return;
     }
-    for (int64_t next = 0; next < length; next += LANES) {
-        int64_t j = min64(next, length - LANES); /* the last block overlaps the one before */
-        vec columns[LANES];
+    for (int64_t next = 0; next < length; next += TURNED) {
+        int64_t j = min64(next, length - TURNED); /* the last block overlaps the one before */
+        vec columns[TURNED];
         load_transposed(columns, strip, j);
         UNROLL
-        for (int64_t i = 0; i < LANES; i++)
+        for (int64_t i = 0; i < TURNED; i++)
             store_n(out + (j + i) * out_stride, columns[i], count);
     }
 }

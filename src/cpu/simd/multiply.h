@@ -3,8 +3,18 @@
 
 #include "cpu/simd/vector.h"
 
-/* 6 x 2 sums, 2 vectors of B and 1 of A: 15 of the 16 registers. */
-enum { TILE_ROWS = 6, TILE_VECTORS = 2, PANEL_WIDTH = TILE_VECTORS * LANES };
+/* 6 x 2 sums, 2 vectors of B and 1 of A take 15 of 16 registers. With 32, more rows than 8 would run
+ * out of registers for their addresses. */
+#if REGISTERS == 16
+#define FOR_HEIGHTS(X, ...)                                                                        \
+    X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
+enum { TILE_ROWS = 6 };
+#else
+#define FOR_HEIGHTS(X, ...)                                                                        \
+    X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__) X(7, __VA_ARGS__) X(8, __VA_ARGS__)
+enum { TILE_ROWS = 8 };
+#endif
+enum { TILE_VECTORS = 2, PANEL_WIDTH = TILE_VECTORS * LANES };
 
 /* Runs a statement for each sum [i][j], with `n` its number of lanes. */
 #define FOR_TILE(...)                                                                              \
@@ -64,7 +74,7 @@ INLINE void multiply_tile(const product *p, int64_t row, int64_t column, const i
 typedef void (*tile_kernel)(const product *p, int64_t row, int64_t end, int64_t column,
                             int64_t last);
 
-#define DEFINE_TILE(name, rows, vectors, lanes)                                                    \
+#define DEFINE_TILE(rows, name, vectors, lanes)                                                    \
     static void tile_##name##rows(const product *p, int64_t row, int64_t end, int64_t column,      \
                                   int64_t last)                                                    \
     {                                                                                              \
@@ -72,16 +82,10 @@ typedef void (*tile_kernel)(const product *p, int64_t row, int64_t end, int64_t 
         for (; row < end; row += (rows))                                                           \
             multiply_tile(p, row, column, rows, vectors, lanes);                                   \
     }
+#define LIST_TILE(rows, name) tile_##name##rows,
 #define DEFINE_TILES(name, vectors, lanes)                                                         \
-    DEFINE_TILE(name, 1, vectors, lanes)                                                           \
-    DEFINE_TILE(name, 2, vectors, lanes)                                                           \
-    DEFINE_TILE(name, 3, vectors, lanes)                                                           \
-    DEFINE_TILE(name, 4, vectors, lanes)                                                           \
-    DEFINE_TILE(name, 5, vectors, lanes)                                                           \
-    DEFINE_TILE(name, 6, vectors, lanes)                                                           \
-    static const tile_kernel name##_tiles[TILE_ROWS] = {tile_##name##1, tile_##name##2,            \
-                                                        tile_##name##3, tile_##name##4,            \
-                                                        tile_##name##5, tile_##name##6};
+    FOR_HEIGHTS(DEFINE_TILE, name, vectors, lanes)                                                 \
+    static const tile_kernel name##_tiles[TILE_ROWS] = {FOR_HEIGHTS(LIST_TILE, name)};
 
 DEFINE_TILES(wide, 2, LANES)
 DEFINE_TILES(wide_ragged, 2, last % LANES)
@@ -188,4 +192,24 @@ static void multiply_lanes(const lane_products *given)
     for (int64_t row = 0; row < p.rows; row += LANE_ROWS)
         for (int64_t column = 0; column < p.columns; column += LANE_COLUMNS)
             FOR_VECTORS(0, p.count, lane_tile(&p, row, column, i, n));
+}
+
+/* Multiply-adds with nothing else to wait for. Returns how many it did. */
+static double burn(int64_t rounds)
+{
+    vec sums[TILE_ROWS * TILE_VECTORS], factor = splat(0);
+    UNROLL
+    for (int i = 0; i < TILE_ROWS * TILE_VECTORS; i++)
+        sums[i] = splat((float)i);
+    __asm__("" : "+m"(factor));
+    for (int64_t round = 0; round < rounds; round++) {
+        UNROLL
+        for (int i = 0; i < TILE_ROWS * TILE_VECTORS; i++)
+            sums[i] = fmadd(sums[i], factor, sums[i]);
+    }
+    UNROLL
+    for (int i = 0; i < TILE_ROWS * TILE_VECTORS; i++)
+        factor += sums[i];
+    __asm__ volatile("" : : "m"(factor));
+    return (double)rounds * TILE_ROWS * PANEL_WIDTH;
 }

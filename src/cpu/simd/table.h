@@ -9,7 +9,7 @@
 
 #define SIMD_KERNELS(label)                                                                        \
     {                                                                                              \
-        .name = (label), .panel_width = PANEL_WIDTH, .multiply = multiply,                         \
+        .name = (label), .panel_width = PANEL_WIDTH, .tile_rows = TILE_ROWS, .burn = burn, .multiply = multiply,                         \
         .multiply_lanes = multiply_lanes, .dot = dot, .map = {SIMD_MAPS(MAP_ENTRY)},               \
         .gather = gather, .fold = fold, .interleave = interleave, .uniform = uniform,              \
         .max_pool = max_pool, .avg_pool = avg_pool, .max_unpool = max_unpool,                      \

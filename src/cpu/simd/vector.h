@@ -31,13 +31,10 @@ INLINE vec load_n(const float *from, int64_t count)
     return count == LANES ? load(from) : load_some(from, count);
 }
 
-/* In pieces, because masked stores are very slow on AMD processors. */
-INLINE void store_n(float *to, vec x, int64_t count)
+#ifndef HAS_STORE_SOME
+/* In pieces, because AVX's masked stores are very slow on AMD processors. */
+INLINE void store_some(float *to, vec x, int64_t count)
 {
-    if (count == LANES) {
-        store(to, x);
-        return;
-    }
     float lanes[LANES];
     store(lanes, x);
     int64_t done = 0;
@@ -47,6 +44,15 @@ INLINE void store_n(float *to, vec x, int64_t count)
             memcpy(to + done, lanes + done, sizeof(float) * (size_t)piece);
             done += piece;
         }
+}
+#endif
+
+INLINE void store_n(float *to, vec x, int64_t count)
+{
+    if (count == LANES)
+        store(to, x);
+    else
+        store_some(to, x, count);
 }
 
 /* Runs a statement with `i` at each vector of [first, end) and `n` its number of lanes. */

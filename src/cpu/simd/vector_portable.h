@@ -5,6 +5,7 @@
 #include <math.h>
 
 #define LANES 4
+#define REGISTERS 16
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 
