@@ -264,8 +264,9 @@ typedef struct covey_plan_options {
 } covey_plan_options;
 
 typedef struct covey_plan_info {
-    /* "avx512", "avx2", "neon", "portable" or "reference": the best that the processor has, unless the environment
-     * variable COVEY_KERNELS names another. For GPUs, "cuda" or "resident cuda". Static storage. */
+    /* "avx512", "avx2", "neon", "portable" or "reference": the best that the processor has, unless
+     * the environment variable COVEY_KERNELS names another. For GPUs, "cuda" or "resident cuda".
+     * Static storage. */
     const char *kernels;
     int64_t bytes; /* working memory, per member in flight */
     int passes;    /* kernel calls in a step; for GPUs, without clipping, and for all members */
@@ -387,8 +388,8 @@ typedef struct covey_task {
     covey_profile_entry *profile;
 } covey_task;
 
-/* Threads and their working memory. On x86-64 and Arm they treat denormal numbers as zero. Use one fleet
- * from one thread at a time. */
+/* Threads and their working memory. On x86-64 and Arm they treat denormal numbers as zero. Use one
+ * fleet from one thread at a time. */
 typedef struct covey_fleet covey_fleet;
 
 /* Uses at most `threads` threads, and never more than covey_available_cores; 0 for that many. */

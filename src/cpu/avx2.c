@@ -2,4 +2,4 @@
 #define VECTOR_HEADER "cpu/simd/vector_avx2.h"
 #include "cpu/simd/table.h"
 
-const cpu_kernels avx2_kernels = SIMD_KERNELS("avx2");
+const cpu_kernels avx2_kernels = SIMD_KERNELS("avx2", NULL);

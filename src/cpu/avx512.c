@@ -2,4 +2,4 @@
 #define VECTOR_HEADER "cpu/simd/vector_avx512.h"
 #include "cpu/simd/table.h"
 
-const cpu_kernels avx512_kernels = SIMD_KERNELS("avx512");
+const cpu_kernels avx512_kernels = SIMD_KERNELS("avx512", &avx2_kernels);

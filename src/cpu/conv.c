@@ -1,23 +1,7 @@
 /* Convolution and its input gradient. Each result pixel is one small matrix product,
  * [channels out] x [taps, channels in] x [batch], read from the images as they lie. Taps that fall
  * in the padding are left out, so nothing is unfolded, padded or multiplied by zero. */
-#include "cpu/image.h"
-#include "cpu/lower.h"
-
-enum { MAX_SEGMENTS = 128 };
-
-typedef struct convolution {
-    const cpu_kernels *kernels;
-    covey_conv options;
-    bool backward, relu;
-    image from, to;
-    const node *weight, *bias, *gate;
-    int64_t kernel[2];
-    int64_t depth, rows; /* channels read and written, per group */
-    int64_t tap_stride;  /* in the weight */
-    int64_t weight_row, weight_group;
-    int parts;
-} convolution;
+#include "cpu/conv.h"
 
 /* The pixel of `from` that `tap` reads for pixel `position` of the result, or -1. */
 static int64_t source_of(const convolution *v, int axis, int64_t position, int64_t tap)
@@ -27,67 +11,84 @@ static int64_t source_of(const convolution *v, int axis, int64_t position, int64
     if (v->backward) {
         int64_t unflipped = axis ? v->kernel[1] - 1 - tap : tap;
         source = position + o->padding[axis] - unflipped * o->dilation[axis];
-        if (o->stride[axis] > 1)
-            source = source % o->stride[axis] ? -1 : source / o->stride[axis];
+        source = source % o->stride[axis] ? -1 : source / o->stride[axis];
     } else {
         source = conv_source(o, axis, position, tap);
     }
     return source >= 0 && source < (axis ? v->from.width : v->from.height) ? source : -1;
 }
 
-static void multiply_groups(const convolution *v, const call *c, product p, int64_t offset,
-                            bool finishes)
+static void find_reaches(convolution *v, covey_graph *graph, int axis)
 {
-    p.a = address(c, &v->weight->place);
-    p.b = address(c, v->from.place);
-    for (int64_t number = 0; number < v->options.groups; number++) {
-        p.c = address(c, v->to.place) + offset;
-        if (finishes) {
-            p.relu = v->relu;
-            p.row_bias = v->bias ? address(c, &v->bias->place) + number * v->rows : NULL;
-            p.gate = v->gate ? address(c, &v->gate->place) + offset : NULL;
+    int64_t size = axis ? v->to.width : v->to.height;
+    reach *reaches = graph_allocate(graph, (size_t)size, sizeof *reaches);
+    v->reaches[axis] = reaches;
+    for (int64_t position = 0; reaches && position < size; position++)
+        for (int64_t tap = 0; tap < v->kernel[axis]; tap++) {
+            int64_t source = source_of(v, axis, position, tap);
+            reach *r = &reaches[position];
+            if (source >= 0 && r->count++ == 0) {
+                *r = (reach){tap, source, 1};
+            } else if (source >= 0 && r->count == 2) {
+                v->tap_steps[axis] = tap - r->tap;
+                v->source_steps[axis] = source - r->source;
+            }
         }
-        v->kernels->multiply(&p);
-        p.a += v->weight_group;
-        p.b += v->depth * v->from.batch;
-        offset += v->rows * v->to.batch;
+}
+
+int64_t next_segments(segment *segments, tap_walk *w)
+{
+    const convolution *v = w->v;
+    bool adjoin = v->tap_steps[1] * w->tap_stride == v->depth * w->depth_stride &&
+                  v->source_steps[1] * v->from.channels == v->depth;
+    int64_t together = adjoin ? w->across->count : 1, count = 0;
+    for (; count < MAX_SEGMENTS && has_more_taps(w); count++) {
+        int64_t tap = (w->down->tap + w->row * v->tap_steps[0]) * v->kernel[1] + w->across->tap +
+                      w->column * v->tap_steps[1];
+        segments[count] =
+            (segment){tap * w->tap_stride,
+                      pixel_offset(&v->from, w->down->source + w->row * v->source_steps[0],
+                                   w->across->source + w->column * v->source_steps[1]),
+                      together * v->depth};
+        if ((w->column += together) == w->across->count) {
+            w->column = 0;
+            w->row++;
+        }
     }
+    return count;
 }
 
 static void run_pixel(const convolution *v, const call *c, int64_t row, int64_t column)
 {
+    /* The weight is [O][KH][KW][C / groups] going forward, and [C / groups][KH][KW][O] back. */
+    int64_t batch = v->to.batch, tap_stride = v->backward ? v->from.channels : v->depth;
     segment segments[MAX_SEGMENTS];
-    int64_t batch = v->to.batch, offset = pixel_offset(&v->to, row, column);
+    tap_walk taps = {v, &v->reaches[0][row], &v->reaches[1][column], tap_stride, .depth_stride = 1};
     product p = {.rows = v->rows,
                  .columns = batch,
-                 .a_row = v->weight_row,
+                 .a_row = v->kernel[0] * v->kernel[1] * tap_stride,
                  .a_step = 1,
                  .b_step = batch,
                  .c_row = batch,
                  .segments = segments};
-    for (int64_t down = 0; down < v->kernel[0]; down++) {
-        int64_t source_row = source_of(v, 0, row, down);
-        for (int64_t across = 0; source_row >= 0 && across < v->kernel[1]; across++) {
-            int64_t source_column = source_of(v, 1, column, across);
-            if (source_column < 0)
-                continue;
-            segment next = {(down * v->kernel[1] + across) * v->tap_stride,
-                            pixel_offset(&v->from, source_row, source_column), v->depth};
-            segment *last = p.segment_count ? &segments[p.segment_count - 1] : NULL;
-            if (last && next.a == last->a + last->depth &&
-                next.b == last->b + last->depth * batch) {
-                last->depth += next.depth;
-                continue;
+    do {
+        p.segment_count = next_segments(segments, &taps);
+        p.a = address(c, &v->weight->place);
+        p.b = address(c, v->from.place);
+        for (int64_t number = 0; number < v->options.groups; number++) {
+            int64_t offset = pixel_offset(&v->to, row, column) + number * v->rows * batch;
+            p.c = address(c, v->to.place) + offset;
+            if (!has_more_taps(&taps)) {
+                p.relu = v->relu;
+                p.row_bias = v->bias ? address(c, &v->bias->place) + number * v->rows : NULL;
+                p.gate = v->gate ? address(c, &v->gate->place) + offset : NULL;
             }
-            if (p.segment_count == MAX_SEGMENTS) {
-                multiply_groups(v, c, p, offset, false);
-                p.accumulate = true;
-                p.segment_count = 0;
-            }
-            segments[p.segment_count++] = next;
+            v->kernels->multiply(&p);
+            p.a += v->backward ? v->depth : v->rows * p.a_row;
+            p.b += v->depth * batch;
         }
-    }
-    multiply_groups(v, c, p, offset, true);
+        p.accumulate = true;
+    } while (has_more_taps(&taps));
 }
 
 static void run_convolution(const void *arguments, const call *c, int first, int end)
@@ -108,10 +109,10 @@ static void run_convolution(const void *arguments, const call *c, int first, int
 
 void lower_conv(lowering *l, group *g)
 {
-    const covey_graph *graph = l->s->graph;
+    covey_graph *graph = l->s->graph;
     const node *n = node_of(graph, g->nodes[0]), *weight = input_of(graph, n, 1);
     epilogue end = epilogue_of(l, g);
-    convolution v = {.kernels = l->kernels,
+    convolution v = {.kernels = kernels_for(l->kernels, n->shape.dims[0]),
                      .options = n->attr.conv,
                      .backward = n->op == &op_conv_input_gradient,
                      .relu = end.relu,
@@ -123,16 +124,15 @@ void lower_conv(lowering *l, group *g)
                      .kernel = {weight->shape.dims[2], weight->shape.dims[3]}};
     v.depth = v.from.channels / v.options.groups;
     v.rows = v.to.channels / v.options.groups;
-    /* The weight is [O][KH][KW][C / groups] going forward, and [C / groups][KH][KW][O] back. */
-    v.tap_stride = v.backward ? v.from.channels : v.depth;
-    v.weight_row = v.kernel[0] * v.kernel[1] * v.tap_stride;
-    v.weight_group = v.backward ? v.depth : v.rows * v.weight_row;
-
+    find_reaches(&v, graph, 0);
+    find_reaches(&v, graph, 1);
     const image *output = v.backward ? &v.from : &v.to;
-    double work =
+    v.work =
         (double)shape_size(&weight->shape) * (double)(output->height * output->width * v.to.batch);
-    v.parts = parts_for(work, v.to.height * v.to.width);
-    convolution *arguments = add_pass(l, run_convolution, sizeof v, v.parts, work);
+    v.parts = parts_for(v.work, v.to.height * v.to.width);
+    if (lower_depthwise(l, g, &v) || lower_few_samples(l, g, &v) || lower_winograd(l, g, &v))
+        return;
+    convolution *arguments = add_pass(l, run_convolution, sizeof v, v.parts, v.work);
     if (arguments)
         *arguments = v;
 }

@@ -39,8 +39,14 @@ covey_status select_kernels(const cpu_kernels **kernels)
     char names[64] = "", *end = names;
     for (table = supported_kernels(); !(*table)->reference; table++)
         end = stpcpy(stpcpy(end, (*table)->name), ", ");
-    return FAIL(COVEY_INVALID, "COVEY_KERNELS is \"%.40s\"; this processor runs %sor else reference",
-                wanted, names);
+    return FAIL(COVEY_INVALID,
+                "COVEY_KERNELS is \"%.40s\"; this processor runs %sor else reference", wanted,
+                names);
+}
+
+const cpu_kernels *kernels_for(const cpu_kernels *widest, int64_t length)
+{
+    return widest->narrower && length <= widest->narrower->lanes ? widest->narrower : widest;
 }
 
 void flush_denormals(void)

@@ -30,7 +30,7 @@ typedef struct product {
 /* C[i][j] += the sum over runs of the dot product of A's row i and B's row j. */
 typedef struct dot_products {
     int64_t a_rows, b_rows;
-    int64_t length; /* of a row; rows follow one another */
+    int64_t length, a_row, b_row;
     int64_t runs, a_run, b_run;
     const float *a, *b;
     float *c;
@@ -62,20 +62,80 @@ typedef struct update {
     bool uses_momentum;
 } update;
 
+/* One step of a chain, which keeps a strip of values x in registers. */
+typedef enum link_kind {
+    LINK_LOAD,          /* x = a */
+    LINK_ADD,           /* x += a */
+    LINK_SUBTRACT,      /* x -= a */
+    LINK_SUBTRACT_FROM, /* x = a - x */
+    LINK_MULTIPLY,      /* x *= a */
+    LINK_SQUARE,        /* x *= x */
+    LINK_SCALE_AND_ADD, /* x = x * a + b */
+    LINK_ADD_PRODUCT,   /* x += a * b */
+    LINK_RELU,
+    LINK_GATE,       /* x = 0 where a <= 0 */
+    LINK_STORE,      /* a = x */
+    LINK_ACCUMULATE, /* a += x */
+    LINK_FETCH,      /* asks the cache for the strip of a that is `ahead` floats on */
+} link_kind;
+
+typedef struct chain_link {
+    link_kind kind;
+    int a, b; /* which strands */
+} chain_link;
+
+/* Element i is at data[i & mask]. With a mask of 0, one strip stands for all. */
+typedef struct strand {
+    float *data;
+    int64_t mask, ahead;
+} strand;
+
+/* Winograd's transforms, for tiles of 2 x 2 or 4 x 4 results of a 3 x 3 kernel. */
+typedef enum transform_kind {
+    FROM_IMAGE,
+    FROM_WEIGHT,
+    TO_RESULT,
+    FROM_RESULT, /* these two are transposes, for the weight's gradient */
+    TO_WEIGHT,
+} transform_kind;
+
+enum { MAX_POINTS = 6 * 6 };
+
+/* Takes one square of points to another, in row order. A point is `runs` runs of floats. */
+typedef struct transform {
+    transform_kind kind;
+    int tile;
+    const float *from[MAX_POINTS];
+    float *to[MAX_POINTS];
+    int64_t runs, length, from_run, to_run;
+
+    /* For TO_RESULT, as in a product. */
+    const float *run_bias;
+    bool relu;
+    const float *gates[MAX_POINTS];
+} transform;
+
 typedef void (*map_kernel)(float *out, const float *a, const float *b, const float *c,
                            int64_t count);
 
 typedef struct cpu_kernels {
     const char *name;
-    bool reference;  /* every op runs its reference kernel, and only the last two are set */
-    int tile_rows, panel_width; /* the rows and columns that `multiply` takes at a time */
+    bool reference; /* every op runs its reference kernel, and only the last two are set */
+    int lanes;
+    int tile_rows, panel_width;         /* the rows and columns that `multiply` takes at a time */
+    int strip;                          /* the floats that `chain` takes at a time */
+    const struct cpu_kernels *narrower; /* or NULL */
 
     double (*burn)(int64_t rounds);
     void (*multiply)(const product *p);
+    /* One row, in which A too has a value for each column. It has no row_bias. */
+    void (*multiply_elements)(const product *p);
+    void (*transform)(const transform *t);
     void (*multiply_lanes)(const lane_products *p);
     void (*dot)(const dot_products *d);
     /* An entry left NULL falls back on the op's scalar function. `out` may be an operand. */
     map_kernel map[FUNCTION_COUNT];
+    void (*chain)(const chain_link *links, int link_count, const strand *strands, int64_t count);
     /* Between a dense tile [rows, columns] and memory with any strides, 0 included. */
     void (*gather)(float *tile, int64_t tile_row, const float *from, int64_t row_stride,
                    int64_t column_stride, int64_t rows, int64_t columns);
@@ -98,12 +158,16 @@ typedef struct cpu_kernels {
                    int64_t end);
 } cpu_kernels;
 
-extern const cpu_kernels reference_kernels, portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+extern const cpu_kernels reference_kernels, portable_kernels, avx2_kernels, avx512_kernels,
+    neon_kernels;
 
 /* The tables that this processor can run, best first, ending in NULL. */
 const cpu_kernels *const *supported_kernels(void);
 /* The best of those, or the one that COVEY_KERNELS names. */
 covey_status select_kernels(const cpu_kernels **kernels);
+
+/* Those of these and the narrower ones that waste least on lines of this length. */
+const cpu_kernels *kernels_for(const cpu_kernels *widest, int64_t length);
 
 /* Denormals slow arithmetic a hundredfold. Call this on covey's own threads only. */
 void flush_denormals(void);

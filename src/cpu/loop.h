@@ -7,6 +7,7 @@
 enum {
     TILE = 512,                   /* floats */
     MAX_OPERANDS = 4 * MAX_GROUP, /* three read and one written by each node */
+    MAX_LINKS = 3 * MAX_GROUP + MAX_OPERANDS,
     MAX_WHEELS = COVEY_MAX_RANK + 2,
 };
 
@@ -26,17 +27,23 @@ typedef struct operand {
     int64_t wheel_strides[MAX_WHEELS];
     bool in_place; /* its tiles are dense in memory */
     int scratch;   /* otherwise: which scratch tile holds them */
+    bool is_strip; /* one value for a whole tile, which only chains use, so a strip holds it */
+    int64_t ahead; /* from one tile to the next, if that is worth fetching early */
 
     /* Folds. */
     int function;
     int64_t size;     /* of the result; each part has its own, one after another */
     bool accumulates; /* tiles in a row fold onto the same elements */
+    bool is_chained;  /* a chain adds to its tile */
 } operand;
 
 typedef struct instruction {
     map_kernel vector;
     float (*scalar)(float a, float b, float c);
+    int kind; /* its function */
     int result, inputs[3];
+    bool is_chained;
+    int first_link, link_count; /* the first of a chain has the links of all */
 } instruction;
 
 typedef struct loop {
@@ -49,7 +56,10 @@ typedef struct loop {
     int wheel_count, parts;
     int operand_count, instruction_count;
     instruction instructions[MAX_GROUP];
+    chain_link links[MAX_LINKS];
     operand operands[];
 } loop;
 
+/* Joins runs of cheap instructions into chains. */
+void link_chains(loop *p);
 void run_loop(const void *arguments, const call *c, int first, int end);

@@ -7,7 +7,8 @@
 enum {
     TURNED_COLUMNS = 32, /* a tile that is transposed on the way needs rows as well as columns */
     MAX_FOLDING_PARTS = 16,
-    CELLS_PER_PARTIAL = 8, /* partial results may cost this fraction of the pass */
+    UNCACHED_CELLS = 1 << 16, /* a few tensors of this size overflow the second-level cache */
+    CELLS_PER_PARTIAL = 8,    /* partial results may cost this fraction of the pass */
 };
 
 typedef struct builder {
@@ -33,8 +34,10 @@ static void add_instruction(builder *b, const lowering *l, int function, int res
 {
     b->instructions[b->instruction_count++] = (instruction){l->kernels->map[function],
                                                             elementwise_ops[function].scalar,
+                                                            function,
                                                             result,
-                                                            {inputs[0], inputs[1], inputs[2]}};
+                                                            {inputs[0], inputs[1], inputs[2]},
+                                                            .is_chained = false};
 }
 
 static int operand_for(builder *b, const node *x)
@@ -154,6 +157,8 @@ static void choose_tiles(loop *p, builder *b)
             (p->tile_rows == 1 || (o->row_stride == p->columns && p->tile_columns == p->columns));
         o->in_place = dense && (o->role == ROLE_READ || o->role == ROLE_WRITE);
         o->accumulates = p->tiles > 1 && o->wheel_strides[fastest] == 0;
+        if (o->in_place && p->tiles * p->tile_rows * p->tile_columns >= UNCACHED_CELLS)
+            o->ahead = o->wheel_strides[fastest];
     }
 }
 
@@ -210,6 +215,7 @@ static void emit(lowering *l, builder *b, group *g)
     *p = header;
     memcpy(p->instructions, b->instructions, sizeof p->instructions);
     memcpy(p->operands, b->operands, operand_bytes);
+    link_chains(p);
     if (!folded || p->parts == 1)
         return;
     placement partials = {.storage = add_workspace(l->s, g, folded * p->parts)};

@@ -5,7 +5,6 @@ typedef float scratch_tile[TILE + 16];
 
 typedef struct cursor {
     float *memory; /* the current tile's first element */
-    float *tile;   /* where the program finds it */
     float *held;   /* the `memory` that the scratch tile stands for, or NULL */
 } cursor;
 
@@ -13,12 +12,21 @@ typedef struct walk {
     const loop *p;
     int64_t rows, columns; /* of the current tile */
     cursor cursors[MAX_OPERANDS];
+    strand tiles[MAX_OPERANDS]; /* where the program finds them */
 } walk;
+
+static int64_t floats_held(const walk *w, const operand *o)
+{
+    return o->is_strip ? w->p->kernels->strip : w->rows * w->columns;
+}
 
 static void fold_tile(const walk *w, const operand *o, float *into, const float *tile)
 {
-    w->p->kernels->fold(o->function, into, o->row_stride, o->column_stride, tile, w->rows,
-                        w->columns);
+    if (o->is_strip)
+        w->p->kernels->fold(o->function, into, 0, 0, tile, 1, floats_held(w, o));
+    else
+        w->p->kernels->fold(o->function, into, o->row_stride, o->column_stride, tile, w->rows,
+                            w->columns);
 }
 
 /* Before the tile's size changes, and at the end. */
@@ -27,49 +35,70 @@ static void release_scratch(walk *w)
     for (int i = 0; i < w->p->operand_count; i++) {
         cursor *at = &w->cursors[i];
         if (at->held && w->p->operands[i].role == ROLE_FOLD)
-            fold_tile(w, &w->p->operands[i], at->held, at->tile);
+            fold_tile(w, &w->p->operands[i], at->held, w->tiles[i].data);
         at->held = NULL;
     }
 }
 
-static void fold_operand(const walk *w, const operand *o, cursor *at, const float *tile)
+static void fold_operand(walk *w, int i, const float *tile)
 {
     const map_kernel *map = w->p->kernels->map;
+    const operand *o = &w->p->operands[i];
+    cursor *at = &w->cursors[i];
+    float *own = w->tiles[i].data;
     if (!o->accumulates) {
         fold_tile(w, o, at->memory, tile);
     } else if (at->held == at->memory) {
-        map[o->function](at->tile, at->tile, tile, NULL, w->rows * w->columns);
+        map[o->function](own, own, tile, NULL, w->rows * w->columns);
     } else {
         if (at->held)
-            fold_tile(w, o, at->held, at->tile);
-        map[FUNCTION_COPY](at->tile, tile, NULL, NULL, w->rows * w->columns);
+            fold_tile(w, o, at->held, own);
+        map[FUNCTION_COPY](own, tile, NULL, NULL, w->rows * w->columns);
         at->held = at->memory;
     }
 }
 
-static void write_back(const walk *w, const operand *o, const cursor *at)
+static void write_back(const walk *w, const operand *o, float *memory, const float *tile)
 {
     if (o->column_stride == 1) {
-        w->p->kernels->gather(at->memory, o->row_stride, at->tile, w->columns, 1, w->rows,
-                              w->columns);
+        w->p->kernels->gather(memory, o->row_stride, tile, w->columns, 1, w->rows, w->columns);
     } else if (o->row_stride == 1) {
-        w->p->kernels->gather(at->memory, o->column_stride, at->tile, 1, w->columns, w->columns,
-                              w->rows);
+        w->p->kernels->gather(memory, o->column_stride, tile, 1, w->columns, w->columns, w->rows);
     } else {
         for (int64_t i = 0; i < w->rows; i++)
             for (int64_t j = 0; j < w->columns; j++)
-                at->memory[i * o->row_stride + j * o->column_stride] = at->tile[i * w->columns + j];
+                memory[i * o->row_stride + j * o->column_stride] = tile[i * w->columns + j];
     }
 }
 
-static void read_operand(const walk *w, const operand *o, cursor *at)
+/* Reads an operand into its scratch tile, or starts a chain's sum there. */
+static void fill_scratch(const walk *w, const operand *o, cursor *at, float *tile)
 {
-    if (o->row_stride == 0 && o->column_stride == 0)
-        w->p->kernels->gather(at->tile, 0, at->memory, 0, 0, 1, w->rows * w->columns);
+    const cpu_kernels *kernels = w->p->kernels;
+    if (o->is_chained && at->held)
+        fold_tile(w, o, at->held, tile);
+    if (o->is_chained)
+        kernels->gather(tile, 0, &(const float){0}, 0, 0, 1, floats_held(w, o));
+    else if (o->is_strip || (o->row_stride == 0 && o->column_stride == 0))
+        kernels->gather(tile, 0, at->memory, 0, 0, 1, floats_held(w, o));
     else
-        w->p->kernels->gather(at->tile, w->columns, at->memory, o->row_stride, o->column_stride,
-                              w->rows, w->columns);
+        kernels->gather(tile, w->columns, at->memory, o->row_stride, o->column_stride, w->rows,
+                        w->columns);
     at->held = at->memory;
+}
+
+static void run_instruction(walk *w, const instruction *in, int64_t count)
+{
+    float *result = w->tiles[in->result].data;
+    const float *a = w->tiles[in->inputs[0]].data, *b = w->tiles[in->inputs[1]].data;
+    const float *c = w->tiles[in->inputs[2]].data;
+    if (w->p->operands[in->result].role == ROLE_FOLD)
+        fold_operand(w, in->result, a);
+    else if (in->vector)
+        in->vector(result, a, b, c, count);
+    else
+        for (int64_t i = 0; i < count; i++)
+            result[i] = in->scalar(a[i], b[i], c[i]);
 }
 
 static void run_tile(walk *w)
@@ -79,26 +108,20 @@ static void run_tile(walk *w)
         const operand *o = &p->operands[i];
         cursor *at = &w->cursors[i];
         if (o->in_place)
-            at->tile = at->memory;
-        else if (o->role == ROLE_READ && at->held != at->memory)
-            read_operand(w, o, at);
+            w->tiles[i].data = at->memory;
+        else if ((o->role == ROLE_READ || o->is_chained) && at->held != at->memory)
+            fill_scratch(w, o, at, w->tiles[i].data);
     }
     int64_t count = w->rows * w->columns;
     for (const instruction *in = p->instructions; in < p->instructions + p->instruction_count;
          in++) {
+        if (in->link_count)
+            p->kernels->chain(p->links + in->first_link, in->link_count, w->tiles, count);
+        else if (!in->is_chained)
+            run_instruction(w, in, count);
         const operand *o = &p->operands[in->result];
-        cursor *result = &w->cursors[in->result];
-        const float *a = w->cursors[in->inputs[0]].tile, *b = w->cursors[in->inputs[1]].tile;
-        const float *c = w->cursors[in->inputs[2]].tile;
-        if (o->role == ROLE_FOLD)
-            fold_operand(w, o, result, a);
-        else if (in->vector)
-            in->vector(result->tile, a, b, c, count);
-        else
-            for (int64_t i = 0; i < count; i++)
-                result->tile[i] = in->scalar(a[i], b[i], c[i]);
         if (o->role == ROLE_WRITE && !o->in_place)
-            write_back(w, o, result);
+            write_back(w, o, w->cursors[in->result].memory, w->tiles[in->result].data);
     }
 }
 
@@ -109,7 +132,8 @@ static void start_walk(walk *w, scratch_tile *scratch, const call *c, int part,
     for (int i = 0; i < p->operand_count; i++) {
         const operand *o = &p->operands[i];
         cursor *at = &w->cursors[i];
-        *at = (cursor){.tile = scratch[o->scratch]};
+        *at = (cursor){0};
+        w->tiles[i] = (strand){scratch[o->scratch], o->is_strip ? 0 : -1, o->ahead};
         if (o->role == ROLE_TEMPORARY)
             continue;
         at->memory = c->frame[o->storage] + o->offset + part * o->size;

@@ -169,7 +169,7 @@ static void lower_group(lowering *l, group *g)
 void lower(lowering *l)
 {
     const schedule *s = l->s;
-    /* A node takes at most two passes, or one per operand. */
+    /* A node takes at most two passes, and one per operand. */
     size_t bound = 0;
     for (int at = 0; at < s->order_count; at++)
         bound += 2 + (size_t)node_of(s->graph, s->order[at])->input_count;

@@ -133,11 +133,12 @@ void lower_matmul(lowering *l, group *g)
     m.packs =
         (m.columns > 1 && m.b.column != 1) || (m.b.row > NEAR_STEP && m.rows >= ROWS_WORTH_PACKING);
 
-    int64_t width = l->kernels->panel_width, panels = ceil_div(m.columns, width);
+    m.kernels = kernels_for(l->kernels, m.columns);
+    int64_t width = m.kernels->panel_width, panels = ceil_div(m.columns, width);
     int64_t batches = shape_size(&n->shape) / (m.rows * m.columns);
     double work = (double)shape_size(&n->shape) * (double)m.depth;
     m.block_depth = even_block(m.depth, PANEL_FLOATS / max64(width, 16), 1);
-    m.block_rows = even_block(m.rows, MAX_BLOCK_ROWS, l->kernels->tile_rows);
+    m.block_rows = even_block(m.rows, MAX_BLOCK_ROWS, m.kernels->tile_rows);
     m.row_blocks = ceil_div(m.rows, m.block_rows);
     int64_t cuts = ceil_div(parts_for(work, MAX_PARTS), batches * m.row_blocks);
     m.block_columns =

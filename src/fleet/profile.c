@@ -49,8 +49,8 @@ static void name_entry(covey_profile_entry *entry, const covey_graph *graph, con
     if (multiply_adds(graph, head))
         snprintf(depth, sizeof depth, " by %lld",
                  (long long)(multiply_adds(graph, head) / shape_size(&head->shape)));
-    snprintf(entry->name, sizeof entry->name, "%.53s %.30s%.11s", ops, SHOW(loop_shape(graph, head)),
-             depth);
+    snprintf(entry->name, sizeof entry->name, "%.53s %.30s%.11s", ops,
+             SHOW(loop_shape(graph, head)), depth);
 }
 
 void open_profile(const covey_task *task)
@@ -63,7 +63,8 @@ void open_profile(const covey_task *task)
     for (const pass *p = plan->passes; p < plan->passes + plan->pass_count; p++, entry++) {
         bool is_first = p == plan->passes || p[-1].source != p->source;
         const node *head = node_of(plan->graph, p->source->nodes[0]);
-        *entry = (covey_profile_entry){.flops = is_first ? 2 * multiply_adds(plan->graph, head) : 0};
+        *entry =
+            (covey_profile_entry){.flops = is_first ? 2 * multiply_adds(plan->graph, head) : 0};
         name_entry(entry, plan->graph, p->source);
     }
     *entry = (covey_profile_entry){.name = "the update"};

@@ -100,7 +100,7 @@ static int find_host(const fusion *f, const node *n)
     return -1;
 }
 
-static bool laid_out_alike(const node *a, const node *b)
+bool laid_out_alike(const node *a, const node *b)
 {
     if (!shape_equal(&a->shape, &b->shape))
         return false;

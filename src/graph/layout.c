@@ -18,6 +18,7 @@ static const axis_order row_major = {{0, 1, 2, 3, 4, 5, 6, 7}};
 static const axis_order images = {{2, 3, 1, 0}};
 static const axis_order weights_by_output = {{0, 2, 3, 1}};
 static const axis_order weights_by_input = {{1, 2, 3, 0}};
+static const axis_order weights_along_inputs = {{2, 3, 0, 1}};
 
 /* NULL takes any layout. */
 static const struct rule {
@@ -39,8 +40,17 @@ typedef struct demand {
     covey_value copy; /* its latest copy, which the next reader may also want */
 } demand;
 
+bool runs_along_channels(const node *n)
+{
+    int64_t batch = n->shape.dims[0];
+    return batch < NOMINAL_LANES && n->shape.dims[1] / n->attr.conv.groups > batch;
+}
+
 static const axis_order *operand_rule(const schedule *s, const node *n, int i)
 {
+    bool convolves = n->op->layout == LAYOUT_CONV || n->op->layout == LAYOUT_CONV_INPUT_GRADIENT;
+    if (!s->plain && convolves && i == 1 && runs_along_channels(n))
+        return n->op->layout == LAYOUT_CONV ? &images : &weights_along_inputs;
     return s->plain || i >= 3 ? NULL : rules[n->op->layout].operands[i];
 }
 

@@ -13,7 +13,8 @@ enum {
 
 typedef struct block {
     int64_t offset, size;
-    int last_use;
+    covey_value id;
+    int made, last_use; /* groups */
 } block;
 
 typedef struct arena {
@@ -30,7 +31,7 @@ covey_value add_workspace(schedule *s, group *g, int64_t size)
 }
 
 /* Takes the lowest gap that fits, which keeps a small model's whole step in the same lines. */
-static void take(arena *a, schedule *s, covey_value id, int last_use)
+static void take(arena *a, schedule *s, covey_value id, int number, int last_use)
 {
     int64_t size = round_up(shape_size(shape_of(s->graph, id)), LINE);
     size += size >= PAGE ? STAGGER : 0;
@@ -40,9 +41,40 @@ static void take(arena *a, schedule *s, covey_value id, int last_use)
         offset = a->live[at].offset + a->live[at].size;
     for (int i = a->count++; i > at; i--)
         a->live[i] = a->live[i - 1];
-    a->live[at] = (block){offset, size, last_use};
+    a->live[at] = (block){offset, size, id, number, last_use};
     s->offsets[id] = offset;
     s->arena_size = max64(s->arena_size, offset + size);
+}
+
+/* Whether the group's node `at` can be written over x: each element is last read just before. */
+static bool can_overwrite(const schedule *s, const group *g, int at, const node *x)
+{
+    const node *n = node_of(s->graph, g->nodes[at]);
+    if (s->plain || s->for_gpu || n->op->kind != KIND_ELEMENTWISE || x->place.storage != x->id ||
+        !is_loop(node_of(s->graph, g->nodes[0])) || !laid_out_alike(n, x))
+        return false;
+    for (int other = 0; other < g->count; other++) {
+        const node *reader = node_of(s->graph, g->nodes[other]);
+        for (int i = 0; i < reader->input_count; i++)
+            if (input_of(s->graph, reader, i)->place.storage == x->id &&
+                (other > at || reader->inputs[i] != x->id))
+                return false;
+    }
+    return true;
+}
+
+/* Takes the block of a value that the group reads for the last time, which is in cache anyway. */
+static bool take_over(arena *a, schedule *s, int number, int at, int last_use)
+{
+    const group *g = &s->groups[number];
+    for (block *b = a->live; b < a->live + a->count; b++)
+        if (b->last_use == number && b->made < number &&
+            can_overwrite(s, g, at, node_of(s->graph, b->id))) {
+            *b = (block){b->offset, b->size, g->nodes[at], number, last_use};
+            s->offsets[b->id] = b->offset;
+            return true;
+        }
+    return false;
 }
 
 static void release_through(arena *a, int number)
@@ -81,10 +113,10 @@ void plan_memory(schedule *s)
     for (int number = 0; number < s->group_count; number++) {
         const group *g = &s->groups[number];
         for (int at = 0; at < g->count; at++)
-            if (s->stored[g->nodes[at]])
-                take(&a, s, g->nodes[at], last_use[g->nodes[at]]);
+            if (s->stored[g->nodes[at]] && !take_over(&a, s, number, at, last_use[g->nodes[at]]))
+                take(&a, s, g->nodes[at], number, last_use[g->nodes[at]]);
         if (g->workspace)
-            take(&a, s, g->workspace, number);
+            take(&a, s, g->workspace, number, number);
         release_through(&a, number);
     }
 }

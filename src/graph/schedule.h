@@ -68,3 +68,6 @@ typedef struct axis_order {
 } axis_order;
 
 axis_order order_of_strides(const int64_t *strides, const covey_shape *shape);
+bool laid_out_alike(const node *a, const node *b);
+/* Whether a convolution, or its input gradient, has too few samples to fill vectors with. */
+bool runs_along_channels(const node *n);

@@ -248,6 +248,13 @@ static void round_to_eighths(float *values, int64_t count)
         values[i] = (float)(int)(8 * values[i]) / 8;
 }
 
+/* In eighths the sums are exact, so no ReLU can fall on two sides of zero. */
+static void make_exact(model *m)
+{
+    for (int i = 0; i < m->state_count; i++)
+        round_to_eighths(m->initial[i], m->sizes[i]);
+}
+
 static void perceptron(model *m)
 {
     int64_t width = awkward_size();
@@ -260,9 +267,7 @@ static void perceptron(model *m)
         width = next;
     }
     model_finish(m, x);
-    /* In eighths the sums are exact, so no ReLU can fall on two sides of zero. */
-    for (int i = 0; i < m->state_count; i++)
-        round_to_eighths(m->initial[i], m->sizes[i]);
+    make_exact(m);
     round_to_eighths((float *)m->columns[0].data, shape_size(&m->columns[0].shape));
 }
 
@@ -322,6 +327,37 @@ static void conv_with_many_taps(model *m)
     covey_value y = covey_conv2d(m->graph, x, weights(m, SHAPE(2, 1, 12, 12)), weights(m, SHAPE(2)),
                                  (covey_conv){.padding = {5, 5}, .groups = 2});
     model_finish(m, y);
+}
+
+static void conv_depthwise(model *m)
+{
+    int channels = random_int(1, 20);
+    covey_value x = weights(m, SHAPE(awkward_size(), channels, random_int(3, 7), random_int(3, 7)));
+    for (int layer = 0; layer < 2; layer++) {
+        covey_conv options = {{random_int(1, 2), random_int(1, 2)},
+                              {2, random_int(2, 3)},
+                              {random_int(1, 2), random_int(1, 2)},
+                              channels};
+        covey_value kernel = model_state(m, SHAPE(channels, 1, 3, random_int(1, 3)), true, -1, 1);
+        x = covey_conv2d(m->graph, x, kernel, coin() ? weights(m, SHAPE(channels)) : 0, options);
+        x = covey_unary(m->graph, COVEY_RELU, x);
+    }
+    model_finish(m, x);
+    make_exact(m);
+}
+
+/* Wide enough for Winograd's method. Its forward transforms only halve, so they are exact too. */
+static void conv_winograd(model *m)
+{
+    int64_t channels = random_int(24, 34);
+    covey_value x =
+        weights(m, SHAPE(coin() ? 8 : 35, channels, random_int(6, 8), random_int(6, 9)));
+    covey_conv options = {.padding = {random_int(0, 2), random_int(0, 3)}};
+    covey_value kernel = weights(m, SHAPE(random_int(24, 34), channels, 3, 3));
+    covey_value bias = coin() ? weights(m, SHAPE(shape_of(m->graph, kernel)->dims[0])) : 0;
+    x = covey_conv2d(m->graph, covey_unary(m->graph, COVEY_RELU, x), kernel, bias, options);
+    model_finish(m, coin() ? covey_unary(m->graph, COVEY_RELU, x) : x);
+    make_exact(m);
 }
 
 static void conv_chain(model *m)
@@ -481,6 +517,8 @@ const test_case test_cases[] = {
     {"perceptron", perceptron, TIED},
     {"conv", conv, SMOOTH},
     {"conv_with_many_taps", conv_with_many_taps, SMOOTH},
+    {"conv_depthwise", conv_depthwise, TIED},
+    {"conv_winograd", conv_winograd, LARGE},
     {"conv_chain", conv_chain, KINKED},
     {"avg_pool", avg_pool, SMOOTH},
     {"max_pool", max_pool, KINKED},

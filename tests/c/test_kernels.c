@@ -66,7 +66,7 @@ static void maps_match_their_scalar_functions(void **state)
     }
 }
 
-enum { DEPTH = 5, MAX_ROWS = 14, MAX_WIDTH = 35, STRIDE = MAX_WIDTH + 1 };
+enum { DEPTH = 5, MAX_ROWS = 18, MAX_WIDTH = 67, STRIDE = MAX_WIDTH + 1 };
 
 /* Small integers, so that every order of summation gives the same bits. */
 static void check_tile(const cpu_kernels *k, int rows, int columns)

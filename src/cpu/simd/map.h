@@ -91,18 +91,23 @@ INLINE vec vec_tanh(vec x)
     return (vec)((ivec)(rise / (rise + 2)) | ((ivec)x & INT32_MIN));
 }
 
+/* e^(-x * x / 2), or 0 where that is denormal. The series is a minimax fit of 2^r. */
 INLINE vec bell(vec x)
 {
-    return vec_exp(-0.5F * x * x);
+    const vec rounder = splat(0x1.8p23F + 127);
+    vec power = larger(splat(-127), -0.72134752F * x * x), shifted = power + rounder;
+    return POLYNOMIAL(power - (shifted - rounder), 0.00132647387F, 0.00967151667F, 0.0555073375F,
+                      0.24022242F, 0.693146978F, 1) *
+           (vec)(((ivec)shifted & 255) << 23);
 }
 
 /* Abramowitz and Stegun, formula 7.1.26. */
 INLINE vec vec_normal_cdf(vec x)
 {
     vec t = 1 / fmadd(vec_abs(x), splat(0.3275911F * SQRT_HALF), splat(1));
-    vec tail =
-        0.5F * t * bell(x) *
-        POLYNOMIAL(t, 1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F);
+    vec tail = t * bell(x) *
+               POLYNOMIAL(t, 1.061405429F / 2, -1.453152027F / 2, 1.421413741F / 2,
+                          -0.284496736F / 2, 0.254829592F / 2);
     return choose(x < 0, tail, 1 - tail);
 }
 

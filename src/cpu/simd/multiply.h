@@ -3,15 +3,19 @@
 
 #include "cpu/simd/vector.h"
 
-/* 6 x 2 sums, 2 vectors of B and 1 of A take 15 of 16 registers. With 32, more rows than 8 would run
- * out of registers for their addresses. */
+/* 6 x 2 sums, 2 vectors of B and 1 of A take 15 of 16 registers. With 32, more rows than 8 would
+ * run out of registers for their addresses. */
 #if REGISTERS == 16
 #define FOR_HEIGHTS(X, ...)                                                                        \
-    X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
+    X(1, __VA_ARGS__)                                                                              \
+    X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
 enum { TILE_ROWS = 6 };
 #else
 #define FOR_HEIGHTS(X, ...)                                                                        \
-    X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__) X(7, __VA_ARGS__) X(8, __VA_ARGS__)
+    X(1, __VA_ARGS__)                                                                              \
+    X(2, __VA_ARGS__)                                                                              \
+    X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__) X(7, __VA_ARGS__)      \
+        X(8, __VA_ARGS__)
 enum { TILE_ROWS = 8 };
 #endif
 enum { TILE_VECTORS = 2, PANEL_WIDTH = TILE_VECTORS * LANES };
@@ -108,90 +112,6 @@ static void multiply(const product *p)
         if (tall < p->rows)
             tiles[height - 2](p, tall, p->rows, column, last);
     }
-}
-
-enum { DOT_ROWS = 3 };
-
-INLINE void dot_tile(const dot_products *d, int64_t a_first, int64_t b_first, const int a_rows,
-                     const int b_rows)
-{
-    const int64_t length = d->length;
-    vec sums[DOT_ROWS][DOT_ROWS] = {{{0}}};
-    for (int64_t run = 0; run < d->runs; run++) {
-        const float *a = d->a + a_first * length + run * d->a_run;
-        const float *b = d->b + b_first * length + run * d->b_run;
-        FOR_VECTORS(
-            0, length, UNROLL for (int x = 0; x < a_rows; x++) {
-                vec left = load_n(a + x * length + i, n);
-                UNROLL
-                for (int y = 0; y < b_rows; y++)
-                    sums[x][y] = fmadd(left, load_n(b + y * length + i, n), sums[x][y]);
-            });
-    }
-    UNROLL
-    for (int x = 0; x < a_rows; x++) {
-        UNROLL
-        for (int y = 0; y < b_rows; y++)
-            d->c[(a_first + x) * d->c_a + (b_first + y) * d->c_b] +=
-                combine_lanes(COVEY_ADD, sums[x][y]);
-    }
-}
-
-INLINE void dot_row(const dot_products *d, int64_t a_first, const int a_rows)
-{
-    int64_t b_first = 0;
-    for (; b_first + DOT_ROWS <= d->b_rows; b_first += DOT_ROWS)
-        dot_tile(d, a_first, b_first, a_rows, DOT_ROWS);
-    for (; b_first < d->b_rows; b_first++)
-        dot_tile(d, a_first, b_first, a_rows, 1);
-}
-
-static void dot(const dot_products *d)
-{
-    int64_t a_first = 0;
-    for (; a_first + DOT_ROWS <= d->a_rows; a_first += DOT_ROWS)
-        dot_row(d, a_first, DOT_ROWS);
-    for (; a_first < d->a_rows; a_first++)
-        dot_row(d, a_first, 1);
-}
-
-enum { LANE_ROWS = 4, LANE_COLUMNS = 2 };
-
-/* A tile that hangs over the edge computes the last row or column again. */
-INLINE void lane_tile(const lane_products *p, int64_t row, int64_t column, int64_t lane, int64_t n)
-{
-    int64_t rows[LANE_ROWS], columns[LANE_COLUMNS];
-    UNROLL
-    for (int i = 0; i < LANE_ROWS; i++)
-        rows[i] = min64(row + i, p->rows - 1);
-    UNROLL
-    for (int j = 0; j < LANE_COLUMNS; j++)
-        columns[j] = min64(column + j, p->columns - 1);
-    vec sums[LANE_ROWS][LANE_COLUMNS] = {{{0}}};
-    const float *a = p->a + lane, *b = p->b + lane;
-    for (int64_t k = p->depth; k > 0; k--, a += p->a_step, b += p->b_step) {
-        UNROLL
-        for (int i = 0; i < LANE_ROWS; i++) {
-            vec left = load_n(a + rows[i] * p->a_row, n);
-            UNROLL
-            for (int j = 0; j < LANE_COLUMNS; j++)
-                sums[i][j] = fmadd(left, load_n(b + columns[j] * p->b_column, n), sums[i][j]);
-        }
-    }
-    UNROLL
-    for (int i = 0; i < LANE_ROWS; i++) {
-        UNROLL
-        for (int j = 0; j < LANE_COLUMNS; j++)
-            store_n(p->c + rows[i] * p->c_row + columns[j] * p->c_column + lane, sums[i][j], n);
-    }
-}
-
-static void multiply_lanes(const lane_products *given)
-{
-    const lane_products p = *given;
-    for (int64_t row = 0; row < p.rows; row += LANE_ROWS)
-        for (int64_t column = 0; column < p.columns; column += LANE_COLUMNS)
-            FOR_VECTORS(0, p.count, lane_tile(&p, row, column, i, n));
 }
 
 /* Multiply-adds with nothing else to wait for. Returns how many it did. */

@@ -1,15 +1,20 @@
 /* All vector kernels, for the instruction set that VECTOR_HEADER names. */
 #pragma once
 
+#include "cpu/simd/chain.h"
+#include "cpu/simd/dot.h"
 #include "cpu/simd/map.h"
 #include "cpu/simd/move.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/pool.h"
 #include "cpu/simd/update.h"
+#include "cpu/simd/winograd.h"
 
-#define SIMD_KERNELS(label)                                                                        \
+#define SIMD_KERNELS(label, next)                                                                  \
     {                                                                                              \
-        .name = (label), .panel_width = PANEL_WIDTH, .tile_rows = TILE_ROWS, .burn = burn, .multiply = multiply,                         \
+        .name = (label), .narrower = (next), .lanes = LANES, .strip = STRIP, .chain = chain,       \
+        .transform = transform_points, .multiply_elements = multiply_elements,                     \
+        .panel_width = PANEL_WIDTH, .tile_rows = TILE_ROWS, .burn = burn, .multiply = multiply,    \
         .multiply_lanes = multiply_lanes, .dot = dot, .map = {SIMD_MAPS(MAP_ENTRY)},               \
         .gather = gather, .fold = fold, .interleave = interleave, .uniform = uniform,              \
         .max_pool = max_pool, .avg_pool = avg_pool, .max_unpool = max_unpool,                      \

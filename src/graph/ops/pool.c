@@ -153,6 +153,10 @@ static covey_value add_pool(covey_graph *graph, const op *operation, covey_value
 
 covey_value covey_max_pool2d(covey_graph *graph, covey_value x, covey_pool options)
 {
+    /* The two commute, and afterwards there is less to rectify. */
+    const node *n = node_of(graph, x);
+    if (n->op == &elementwise_ops[COVEY_RELU])
+        return UNARY(COVEY_RELU, add_pool(graph, &op_max_pool, n->inputs[0], options));
     return add_pool(graph, &op_max_pool, x, options);
 }
 

@@ -1,0 +1,307 @@
+/* 3 x 3 convolutions of stride 1, and both their gradients, by Winograd's method. A tile of pixels
+ * is transformed into points, each point is one matrix product, and the points are transformed
+ * back. With the batch innermost, the transforms are element-wise.
+ *
+ * Tiles of 4 x 4 save a factor of 4 and lose about a digit, which would put ReLUs on the wrong side
+ * of zero more often. So only gradients take them. Tiles of 2 x 2 save 2.25 and lose nothing. */
+#include "cpu/conv.h"
+
+#include <string.h>
+
+enum {
+    SAMPLES = 32,       /* at a time, which keeps a tile's points in the second-level cache */
+    STAGGER = 16,       /* keeps the points off each other's cache sets */
+    MOST_PARTS = 16,    /* each has its own points */
+    MOST_BANDS = 4,     /* and in a weight's gradient its own sums, which must all be added */
+    TRANSFORM_WORK = 5, /* multiply-adds that take as long as one element of one point */
+    WEIGHT_WORK = 48,   /* likewise for the weight, whose points also fall out of the cache */
+};
+
+#define LEAST_GAIN 1.15
+
+typedef struct tiling {
+    int side, points;
+    int64_t across, chunks, count; /* a tile is taken a chunk of samples at a time */
+    int64_t samples;
+    double work;
+} tiling;
+
+/* The first pixel and sample of a tile. */
+typedef struct corner {
+    int64_t row, column, sample, samples;
+} corner;
+
+static tiling tile_with(int side, const image *result, int64_t inputs)
+{
+    tiling t = {side, (side + 2) * (side + 2), ceil_div(result->width, side),
+                ceil_div(result->batch, SAMPLES), .samples = min64(SAMPLES, result->batch)};
+    int64_t tiles = ceil_div(result->height, side) * t.across, weights = inputs * result->channels;
+    t.count = tiles * t.chunks;
+    t.work = t.points * ((double)(tiles * result->batch) *
+                             (double)(weights + TRANSFORM_WORK * (inputs + result->channels)) +
+                         (double)(WEIGHT_WORK * weights));
+    return t;
+}
+
+/* False if the direct way is about as fast. It skips the padding. */
+static bool choose_tiling(tiling *t, const covey_conv *o, const int64_t *kernel, const image *from,
+                          const image *to, bool is_gradient)
+{
+    for (int axis = 0; axis < 2; axis++)
+        if (kernel[axis] != 3 || o->stride[axis] != 1 || o->dilation[axis] != 1 || o->groups != 1)
+            return false;
+    const tiling small = tile_with(2, to, from->channels), large = tile_with(4, to, from->channels);
+    *t = is_gradient && large.work < small.work ? large : small;
+    int64_t down = min64(3 * min64(from->height, to->height), from->height + 2 * to->height - 2);
+    int64_t across = min64(3 * min64(from->width, to->width), from->width + 2 * to->width - 2);
+    return t->work * LEAST_GAIN < (double)(down * across) * (double)(from->channels * to->pixel);
+}
+
+static corner corner_of(const tiling *t, int64_t index, int64_t batch)
+{
+    int64_t tile = index / t->chunks, sample = index % t->chunks * SAMPLES;
+    return (corner){tile / t->across * t->side, tile % t->across * t->side, sample,
+                    min64(SAMPLES, batch - sample)};
+}
+
+static int64_t point_size(int64_t floats)
+{
+    return round_up(floats, STAGGER) + STAGGER;
+}
+
+static bool contains(const image *i, int64_t row, int64_t column)
+{
+    return row >= 0 && row < i->height && column >= 0 && column < i->width;
+}
+
+/* Into points of [channels][t->samples]. `zeros` is a whole pixel. */
+static void transform_image(const cpu_kernels *kernels, const tiling *t, const call *c,
+                            const image *i, corner at, const int64_t *padding, const float *zeros,
+                            float *points)
+{
+    transform x = {FROM_IMAGE,           t->side,
+                   .runs = i->channels,  .length = at.samples,
+                   .from_run = i->batch, .to_run = t->samples};
+    for (int point = 0; point < t->points; point++) {
+        int64_t row = at.row - padding[0] + point / (t->side + 2);
+        int64_t column = at.column - padding[1] + point % (t->side + 2);
+        x.from[point] = contains(i, row, column)
+                            ? address(c, i->place) + pixel_offset(i, row, column) + at.sample
+                            : zeros;
+        x.to[point] = points + point * point_size(i->channels * t->samples);
+    }
+    kernels->transform(&x);
+}
+
+typedef struct winograd {
+    convolution v;
+    tiling t;
+    int64_t padding[2];
+    /* The workspace has a pixel of zeros, the weight's points as [O][C], and then for each part the
+     * input's points, the result's, and a pixel for what falls outside the result. */
+    placement workspace;
+    int64_t weights, parts, inputs_size, results_size, part_size;
+    int weight_parts;
+} winograd;
+
+static void run_weights(const void *arguments, const call *c, int first, int end)
+{
+    const winograd *w = arguments;
+    const convolution *v = &w->v;
+    int64_t row = part_start(v->rows, w->weight_parts, first);
+    float *zeros = address(c, &w->workspace);
+    if (first == 0)
+        memset(zeros, 0, sizeof *zeros * (size_t)v->from.pixel);
+    transform x = {FROM_WEIGHT,
+                   w->t.side,
+                   .runs = part_start(v->rows, w->weight_parts, end) - row,
+                   .length = v->depth,
+                   .from_run = 9 * v->depth,
+                   .to_run = v->depth};
+    /* Going back, the weight comes with its columns reversed, and not yet its rows. */
+    for (int tap = 0; tap < 9; tap++)
+        x.from[v->backward ? 6 - tap / 3 * 3 + tap % 3 : tap] =
+            address(c, &v->weight->place) + (row * 9 + tap) * v->depth;
+    for (int point = 0; point < w->t.points; point++)
+        x.to[point] = zeros + w->weights + point * point_size(v->rows * v->depth) + row * v->depth;
+    v->kernels->transform(&x);
+}
+
+static void transform_result(const winograd *w, const call *c, corner at, float *results)
+{
+    const convolution *v = &w->v;
+    const tiling *t = &w->t;
+    transform x = {TO_RESULT,
+                   t->side,
+                   .runs = v->rows,
+                   .length = at.samples,
+                   .from_run = t->samples,
+                   .to_run = v->to.batch,
+                   .run_bias = v->bias ? address(c, &v->bias->place) : NULL,
+                   .relu = v->relu};
+    for (int point = 0; point < t->points; point++)
+        x.from[point] = results + point * point_size(v->rows * t->samples);
+    for (int pixel = 0; pixel < t->side * t->side; pixel++) {
+        int64_t row = at.row + pixel / t->side, column = at.column + pixel % t->side;
+        bool is_inside = contains(&v->to, row, column);
+        int64_t offset = is_inside ? pixel_offset(&v->to, row, column) + at.sample : 0;
+        x.to[pixel] = is_inside ? address(c, v->to.place) + offset : results + w->results_size;
+        x.gates[pixel] = v->gate ? address(c, &v->gate->place) + offset : NULL;
+    }
+    v->kernels->transform(&x);
+}
+
+static void run_winograd(const void *arguments, const call *c, int first, int end)
+{
+    const winograd *w = arguments;
+    const convolution *v = &w->v;
+    const tiling *t = &w->t;
+    float *zeros = address(c, &w->workspace), *inputs = zeros + w->parts + first * w->part_size;
+    float *results = inputs + w->inputs_size;
+    int64_t stop = part_start(t->count, v->parts, end);
+    for (int64_t i = part_start(t->count, v->parts, first); i < stop && !is_cancelled(c); i++) {
+        const corner at = corner_of(t, i, v->to.batch);
+        transform_image(v->kernels, t, c, &v->from, at, w->padding, zeros, inputs);
+        product p = {v->rows,
+                     at.samples,
+                     zeros + w->weights,
+                     inputs,
+                     results,
+                     .a_row = v->depth,
+                     .a_step = 1,
+                     .b_step = t->samples,
+                     .c_row = t->samples,
+                     .segments = &(segment){.depth = v->depth},
+                     .segment_count = 1};
+        for (int point = 0; point < t->points; point++) {
+            v->kernels->multiply(&p);
+            p.a += point_size(v->rows * v->depth);
+            p.b += point_size(v->depth * t->samples);
+            p.c += point_size(v->rows * t->samples);
+        }
+        transform_result(w, c, at, results);
+    }
+}
+
+bool lower_winograd(lowering *l, group *g, const convolution *v)
+{
+    winograd w = {.v = *v};
+    if (!choose_tiling(&w.t, &v->options, v->kernel, &v->from, &v->to, v->backward))
+        return false;
+    for (int axis = 0; axis < 2; axis++)
+        w.padding[axis] = v->backward ? 2 - v->options.padding[axis] : v->options.padding[axis];
+    double weight_work = (double)(w.t.points * v->rows * v->depth * WEIGHT_WORK);
+    w.v.parts = parts_for(w.t.work, min64(MOST_PARTS, w.t.count));
+    w.weight_parts = parts_for(weight_work, v->rows);
+    w.weights = point_size(v->from.pixel);
+    w.parts = w.weights + w.t.points * point_size(v->rows * v->depth);
+    w.inputs_size = w.t.points * point_size(v->depth * w.t.samples);
+    w.results_size = w.t.points * point_size(v->rows * w.t.samples);
+    w.part_size = w.inputs_size + w.results_size + point_size(v->to.pixel);
+    w.workspace.storage = add_workspace(l->s, g, w.parts + w.v.parts * w.part_size);
+    winograd *arguments = add_pass(l, run_weights, sizeof w, w.weight_parts, weight_work);
+    if (arguments)
+        *arguments = w;
+    if ((arguments = add_pass(l, run_winograd, sizeof w, w.v.parts, w.t.work)))
+        *arguments = w;
+    return true;
+}
+
+/* The workspace has each band's result, and then for each band the regions below. */
+typedef struct winograd_gradient {
+    const cpu_kernels *kernels;
+    conv_gradient v;
+    tiling t;
+    placement workspace;
+    int bands;
+    int64_t sums, inputs, turned, gradients, band_size; /* after a pixel of zeros */
+} winograd_gradient;
+
+/* Into points of [samples][O], since the samples are what the products sum over. */
+static void transform_gradient(const winograd_gradient *w, const call *c, corner at, float *own)
+{
+    const image *dy = &w->v.dy;
+    const tiling *t = &w->t;
+    int64_t size = point_size(t->samples * dy->channels);
+    transform x = {FROM_RESULT, t->side, .runs = 1, .length = at.samples * dy->channels};
+    for (int pixel = 0; pixel < t->side * t->side; pixel++) {
+        int64_t row = at.row + pixel / t->side, column = at.column + pixel % t->side;
+        float *turned = own + w->turned + pixel * size;
+        x.from[pixel] = contains(dy, row, column) ? turned : own;
+        if (contains(dy, row, column))
+            w->kernels->gather(turned, dy->channels,
+                               address(c, dy->place) + pixel_offset(dy, row, column) + at.sample, 1,
+                               dy->batch, at.samples, dy->channels);
+    }
+    for (int point = 0; point < t->points; point++)
+        x.to[point] = own + w->gradients + point * size;
+    w->kernels->transform(&x);
+}
+
+static void run_band(const winograd_gradient *w, const call *c, int band, float *own)
+{
+    const conv_gradient *v = &w->v;
+    const tiling *t = &w->t;
+    const int64_t padding[] = {v->options.padding[0], v->options.padding[1]};
+    int64_t start = part_start(t->count, w->bands, band), weights = v->inputs * v->outputs;
+    memset(own, 0, sizeof *own * (size_t)w->sums);
+    for (int64_t i = start; i < part_start(t->count, w->bands, band + 1); i++) {
+        if (is_cancelled(c))
+            return;
+        const corner at = corner_of(t, i, v->x.batch);
+        transform_image(w->kernels, t, c, &v->x, at, padding, own, own + w->inputs);
+        transform_gradient(w, c, at, own);
+        product p = {v->inputs,           v->outputs,
+                     own + w->inputs,     own + w->gradients,
+                     own + w->sums,       .a_row = t->samples,
+                     .a_step = 1,         .b_step = v->outputs,
+                     .c_row = v->outputs, .segments = &(segment){.depth = at.samples},
+                     .segment_count = 1,  .accumulate = i > start};
+        for (int point = 0; point < t->points; point++) {
+            w->kernels->multiply(&p);
+            p.a += point_size(v->inputs * t->samples);
+            p.b += point_size(t->samples * v->outputs);
+            p.c += point_size(weights);
+        }
+    }
+    transform x = {TO_WEIGHT, t->side, .runs = 1, .length = weights};
+    for (int point = 0; point < t->points; point++)
+        x.from[point] = own + w->sums + point * point_size(weights);
+    for (int tap = 0; tap < 9; tap++)
+        x.to[tap] = address(c, w->bands > 1 ? &w->workspace : &v->result->place) + band * v->size +
+                    tap * weights;
+    w->kernels->transform(&x);
+}
+
+static void run_winograd_gradient(const void *arguments, const call *c, int first, int end)
+{
+    const winograd_gradient *w = arguments;
+    float *own =
+        address(c, &w->workspace) + point_size(w->bands * w->v.size) + first * w->band_size;
+    for (int band = first; band < end; band++)
+        run_band(w, c, band, own);
+}
+
+bool lower_winograd_gradient(lowering *l, group *g, const conv_gradient *v)
+{
+    enum { LEAST_SAMPLES = 8 }; /* they are the products' depth */
+    winograd_gradient w = {l->kernels, .v = *v};
+    if (v->x.batch < LEAST_SAMPLES ||
+        !choose_tiling(&w.t, &v->options, v->kernel, &v->x, &v->dy, true))
+        return false;
+    int64_t gradient_size = point_size(w.t.samples * v->outputs);
+    w.bands = parts_for(w.t.work, clamp64(w.t.count / 2, 1, MOST_BANDS));
+    w.sums = point_size(max64(v->x.pixel, v->dy.pixel));
+    w.inputs = w.sums + w.t.points * point_size(v->inputs * v->outputs);
+    w.turned = w.inputs + w.t.points * point_size(v->inputs * w.t.samples);
+    w.gradients = w.turned + gradient_size * w.t.side * w.t.side;
+    w.band_size = w.gradients + w.t.points * gradient_size;
+    w.workspace.storage =
+        add_workspace(l->s, g, point_size(w.bands * v->size) + w.bands * w.band_size);
+    winograd_gradient *arguments = add_pass(l, run_winograd_gradient, sizeof w, w.bands, w.t.work);
+    if (arguments)
+        *arguments = w;
+    if (w.bands > 1)
+        add_combining_pass(l, COVEY_ADD, &v->result->place, &w.workspace, v->size, w.bands);
+    return true;
+}

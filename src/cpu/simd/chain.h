@@ -1,0 +1,86 @@
+/* Runs cheap element-wise ops one after another on a strip that stays in registers. Apart, each
+ * would spend its time storing. */
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+enum { STRIP_VECTORS = 8, STRIP = STRIP_VECTORS * LANES, CACHE_LINE = 16 };
+
+/* Runs a statement for each vector x[j], with `at` its offset in the strip. */
+#define FOR_STRIP(...)                                                                             \
+    UNROLL for (int64_t j = 0, at = 0; j < vectors; j++, at += LANES)                              \
+    {                                                                                              \
+        __VA_ARGS__;                                                                               \
+    }
+
+INLINE float *strip_of(const strand *s, int64_t first)
+{
+    return s->data + (first & s->mask);
+}
+
+INLINE void run_strip(const chain_link *link, const chain_link *end, const strand *strands,
+                      int64_t first, const int vectors, const int64_t n)
+{
+    vec x[STRIP_VECTORS] = {{0}};
+    for (; link < end; link++) {
+        float *a = strip_of(&strands[link->a], first);
+        const float *b;
+        switch (link->kind) {
+        case LINK_LOAD:
+            FOR_STRIP(x[j] = load_n(a + at, n))
+            break;
+        case LINK_ADD:
+            FOR_STRIP(x[j] += load_n(a + at, n))
+            break;
+        case LINK_SUBTRACT:
+            FOR_STRIP(x[j] -= load_n(a + at, n))
+            break;
+        case LINK_SUBTRACT_FROM:
+            FOR_STRIP(x[j] = load_n(a + at, n) - x[j])
+            break;
+        case LINK_MULTIPLY:
+            FOR_STRIP(x[j] *= load_n(a + at, n))
+            break;
+        case LINK_SQUARE:
+            FOR_STRIP(x[j] *= x[j])
+            break;
+        case LINK_SCALE_AND_ADD:
+            b = strip_of(&strands[link->b], first);
+            FOR_STRIP(x[j] = fmadd(x[j], load_n(a + at, n), load_n(b + at, n)))
+            break;
+        case LINK_ADD_PRODUCT:
+            b = strip_of(&strands[link->b], first);
+            FOR_STRIP(x[j] = fmadd(load_n(a + at, n), load_n(b + at, n), x[j]))
+            break;
+        case LINK_RELU:
+            FOR_STRIP(x[j] = vec_relu(x[j]))
+            break;
+        case LINK_GATE:
+            FOR_STRIP(x[j] = vec_gate(x[j], load_n(a + at, n)))
+            break;
+        case LINK_STORE:
+            FOR_STRIP(store_n(a + at, x[j], n))
+            break;
+        case LINK_ACCUMULATE:
+            FOR_STRIP(store_n(a + at, load_n(a + at, n) + x[j], n))
+            break;
+        case LINK_FETCH:
+            a += strands[link->a].ahead;
+            FOR_STRIP(if (at % CACHE_LINE == 0) __builtin_prefetch(a + at, 0, 2))
+            break;
+        default:
+            __builtin_unreachable();
+        }
+    }
+}
+
+static void chain(const chain_link *links, int link_count, const strand *strands, int64_t count)
+{
+    int64_t first = 0;
+    for (; first + STRIP <= count; first += STRIP)
+        run_strip(links, links + link_count, strands, first, STRIP_VECTORS, LANES);
+    for (; first + 2 * (int64_t)LANES <= count; first += 2 * (int64_t)LANES)
+        run_strip(links, links + link_count, strands, first, 2, LANES);
+    for (; first < count; first += LANES)
+        run_strip(links, links + link_count, strands, first, 1, min64(LANES, count - first));
+}
