@@ -60,9 +60,14 @@ format: setup check-packages
 	$(BIN)/python scripts/list_ops.py > docs/ops.md
 
 bench: setup
-	$(BIN)/python bench/fleets.py
+	$(BIN)/pip install --editable '.[bench]' --config-settings build-dir=build/python
+	$(BIN)/python bench/fleets.py --json build/bench/fleets.json
+	$(BIN)/python bench/chart.py build/bench/fleets.json build/bench/fleets.svg
+	$(BIN)/python bench/calls.py
+	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/jobs.py
 	$(BIN)/python bench/populations.py
+	$(BIN)/python bench/sweep.py --json build/bench/sweep.json
 
 # It needs no network, so it takes the Python that is there.
 gpu-check:

@@ -9,8 +9,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import peers
-from fleets import check_parity, medians, race
 from peers import Covey, Data
+from racing import check_parity, medians, race
 from tables import cell, table
 from workloads import WORKLOADS
 

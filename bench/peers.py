@@ -3,10 +3,8 @@
 import copy
 import inspect
 import itertools
-import multiprocessing
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +12,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import covey
+from shapes import SHAPES
 from workloads import WORKLOADS, Workload
 
 Data = tuple[Tensor, Tensor]
+NAMED = WORKLOADS | SHAPES
 
 
 def make_models(
@@ -47,7 +47,7 @@ class Loop:
     STEPS_A_TURN = 50
 
     def __init__(self, name: str, data: Data, count: int | None = None) -> None:
-        workload = WORKLOADS[name]
+        workload = NAMED[name]
         members = [
             (model, workload.optimizer(model.parameters(), **workload.options, fused=True))
             for model in make_models(workload, count or workload.models, data[0].device)
@@ -67,42 +67,14 @@ class Loop:
         return rate(self._advance, seconds)
 
 
-def _serve(name: str, count: int, connection: Connection) -> None:
-    torch.set_num_threads(1)
-    loop = Loop(name, WORKLOADS[name].data(), count)
-    while True:
-        try:
-            connection.send(loop.measure(connection.recv()))
-        except EOFError:
-            return
-
-
-class Processes:
-    """A process per core, each with one thread and its share of the models."""
-
-    def __init__(self, name: str, data: Data) -> None:
-        cores, context = torch.get_num_threads(), multiprocessing.get_context("spawn")
-        self._connections = []
-        for _ in range(min(cores, WORKLOADS[name].models)):
-            ours, theirs = context.Pipe()
-            share = -(-WORKLOADS[name].models // cores)
-            context.Process(target=_serve, args=(name, share, theirs), daemon=True).start()
-            self._connections.append(ours)
-
-    def measure(self, seconds: float) -> float:
-        for connection in self._connections:
-            connection.send(seconds)
-        return sum(connection.recv() for connection in self._connections)
-
-
 class Vmap:
     """Stacked parameters under torch.vmap, with one fused optimizer step for all."""
 
     OPTIONS: tuple[str, ...] = ("fused",)
 
-    def __init__(self, name: str, data: Data) -> None:
-        workload = WORKLOADS[name]
-        models = make_models(workload, workload.models, data[0].device)
+    def __init__(self, name: str, data: Data, count: int | None = None) -> None:
+        workload = NAMED[name]
+        models = make_models(workload, count or workload.models, data[0].device)
         self._state = torch.func.stack_module_state(models)
         skeleton = copy.deepcopy(models[0]).to("meta")
 
@@ -132,6 +104,12 @@ class Vmap:
             return rate(self._advance, seconds)
 
 
+class CompiledVmap(Vmap):
+    def __init__(self, name: str, data: Data, count: int | None = None) -> None:
+        super().__init__(name, data, count)
+        self._losses = torch.compile(self._losses)
+
+
 class Covey:
     """One whole call of `fit`, so its tracing and checks are in the time."""
 
@@ -140,7 +118,7 @@ class Covey:
     def __init__(
         self, name: str, data: Data, count: int | None = None, cpus: int | None = None
     ) -> None:
-        self._workload, self._data = WORKLOADS[name], data
+        self._workload, self._data = NAMED[name], data
         self.models = make_models(self._workload, count or self._workload.models, data[0].device)
         optimizers = [
             self._workload.optimizer(model.parameters(), **self._workload.options)
@@ -174,6 +152,10 @@ class Covey:
         return self._latest_rate
 
 
+class CoveyAuto(Covey):
+    ENGINE = "auto"
+
+
 class CoveyVmap(Covey):
     ENGINE = "vmap"
 
@@ -193,7 +175,7 @@ class Predicting:
     """Timed as rows a second, over all models. With a batch size it is a plain loop."""
 
     def __init__(self, name: str, x: Tensor, batch_size: int | None = None) -> None:
-        self._models = make_models(WORKLOADS[name], WORKLOADS[name].models)
+        self._models = make_models(NAMED[name], NAMED[name].models)
         self._fleet = covey.Fleet(self._models, engine="native")
         self._x, self._batch_size = x, batch_size
 

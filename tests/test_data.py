@@ -1,6 +1,8 @@
 """Every form of data gives the steps that its batches would."""
 
 import copy
+import time
+import traceback
 
 import numpy as np
 import pytest
@@ -270,3 +272,42 @@ def test_a_default_device_does_not_move_coveys_own_tensors():
             return history.loss, history.validation, fleet.step(*data), fleet.predict(data[0])
 
     torch.testing.assert_close(results("meta"), results("cpu"), rtol=0, atol=0)
+
+
+class Slow(Rows):
+    """Notes, at each row, whether a run of the C library is in progress."""
+
+    def __init__(self, x, y, bad_row=None):
+        super().__init__(x, y)
+        self.bad_row, self.overlapped = bad_row, []
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
+        self.overlapped.append("allow_during" in callers)
+        if index == self.bad_row:
+            raise OSError("unreadable")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("is_loader", [False, True])
+def test_reading_overlaps_training_unless_it_can_see_a_member(is_loader):
+    data, results = labelled(48), []
+    for sees_a_member in (False, True):
+        fleet, models, _ = make_fleet()
+        rows = Slow(*data)
+        rows.teacher = models[1][0].weight if sees_a_member else None
+        if is_loader:
+            fleet.fit(DataLoader(rows, 4))
+        else:
+            fleet.fit(rows, batch_size=4, shuffle=False)
+        assert any(rows.overlapped) != sees_a_member
+        results.append(models)
+    assert all(map(same_bits, *results))
+
+
+def test_an_error_in_reading_ahead_lets_the_steps_before_it_finish():
+    fleet, _, optimizers = make_fleet(optimizer=lambda m: torch.optim.Adam(m.parameters()))
+    with pytest.raises(OSError, match="unreadable"):
+        fleet.fit(DataLoader(Slow(*labelled(48), bad_row=24), 24))
+    assert {float(state["step"]) for o in optimizers for state in o.state.values()} == {1}

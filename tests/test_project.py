@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import enum
+import json
 import os
 import pickle
 import re
@@ -168,9 +169,12 @@ def test_the_pbt_example_reads_both_versions_of_cifar_and_runs_as_jobs(tmp_path)
     [
         ("populations.py --rows 64 --epochs 2 --repeats 1 --reports 5", 6),
         ("search.py --seeds 1 --members 4 --epochs 2 --rows 64", 4),
+        ("calls.py tiny --seconds 0.01 --repeats 1 --rows 64", 2),
+        ("scaling.py transformer --seconds 0.01 --repeats 1 --scale 0.01", 5),
+        ("sweep.py odd-mlp:3x7 --seconds 0.2 --repeats 1", 1),
     ],
 )
-def test_the_benchmarks_of_populations_run(line, rows, monkeypatch, capsys):
+def test_the_other_benchmarks_run(line, rows, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", line.split())
     monkeypatch.syspath_prepend(ROOT / "bench")
     runpy.run_path(str(ROOT / "bench" / sys.argv[0]), run_name="__main__")
@@ -182,16 +186,15 @@ def test_the_list_of_ops_is_current():
     assert (ROOT / "docs/ops.md").read_text() == page, "run `make format`"
 
 
-def test_the_benchmark_runs():
-    output = run(
-        sys.executable,
-        ROOT / "bench/fleets.py",
-        "tiny",
-        "--seconds=0.1",
-        "--repeats=1",
-        "--rows=64",
-    )
-    assert len(re.findall(r"^\| tiny \|.*\d \|$", output, re.MULTILINE)) == 5
+def test_the_benchmark_runs(tmp_path):
+    options = ["--seconds=0.05", "--repeats=1", "--peers=vmap", f"--json={tmp_path / 'a.json'}"]
+    output = run(sys.executable, ROOT / "bench/fleets.py", "tiny", *options)
+    assert len(re.findall(r"^\| tiny \|.*\d%? \|$", output, re.MULTILINE)) == 3
+    result = json.loads((tmp_path / "a.json").read_text())["workloads"]["tiny"]
+    vmap, own = (result["contestants"][label]["median"] for label in ("vmap", "covey"))
+    assert result["times_pytorch"] == own / vmap
+    flops = 2 * 32 * (2 * 16 * 32 + 3 * 32 * 32 + 3 * 32 * 10)
+    assert result["share_of_ceiling"] == pytest.approx(own * flops / result["ceiling_flops"])
 
 
 def test_the_jobs_benchmark_runs():

@@ -10,7 +10,7 @@ from covey import _router
 from covey._member import Member, Purpose
 from covey._plan import Threads
 from covey._recent import Recent
-from covey._rounds import Round
+from covey._rounds import ReadAhead, Round
 from covey._router import Compiled, Router, Traced
 from covey._sources import Sources
 from covey._traffic import Traffic
@@ -95,6 +95,7 @@ class Routing:
     def __init__(self, engine: Engine, members: Sequence[Member], purpose: Purpose) -> None:
         self.engine, self._members, self._purpose = engine, members, purpose
         self._router: Router | None = None
+        self._ahead: ReadAhead | None = None
 
     def router(self) -> Router:
         self._router = self._router or self.engine.router(self._members, self._purpose)
@@ -119,10 +120,16 @@ class Routing:
         for _ in self.rounds(Sources([s for s in sources.sources if not s.rereads])):
             pass
 
+    def read_ahead(self) -> None:
+        """For a thread that would otherwise wait for the current round."""
+        if self._ahead is not None:
+            self._ahead.read()
+
     def rounds(self, sources: Sources) -> Iterator[tuple[Router, Round]]:
         """One epoch, each stretch of it checked and routed before any of its rounds is given."""
-        is_first = True
-        for stretch in sources.epoch():
+        is_first, stretches = True, ReadAhead(sources.epoch())
+        self._ahead = stretches if sources.overlaps else None
+        for stretch in stretches:
             if sources.interferes or (sources.rereads and is_first):
                 self.close()
             router = self.router()

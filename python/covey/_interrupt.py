@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -11,7 +12,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._handler: Any = None
-        self._pending = False
+        self._pending = self._is_open = False
 
     def __enter__(self) -> "Interrupts":
         handler = signal.getsignal(signal.SIGINT)
@@ -27,6 +28,18 @@ class Interrupts:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._pending = True
+        if self._is_open:
+            self._is_open = False  # so that a second one cannot interrupt the cleaning up
+            self.allow()
+            self._is_open = True
+
+    def allow_during(self, action: Callable[[], None]) -> None:
+        try:
+            self._is_open = True
+            self.allow()
+            action()
+        finally:
+            self._is_open = False
 
     def allow(self) -> None:
         if self._pending:

@@ -22,8 +22,8 @@ from covey._trace import Trace
 
 
 class Native:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, meanwhile: Callable[[], None] = lambda: None) -> None:
+        self._router, self._meanwhile = router, meanwhile
 
     def bind(self, member: Member, route: Route, settings: list[Optimizer]) -> Binding:
         plan, bindings = route.plan, self._router.bindings
@@ -67,7 +67,8 @@ class Native:
             task.seed, task.stream = member.seed, member.stream
             task.first_step = member.next_step(purpose)
         try:
-            self._router.engine.threads.run(tasks, [member for member, _ in work], interrupts, tick)
+            members = [member for member, _ in work]
+            self._router.engine.threads.run(tasks, members, interrupts, tick, self._meanwhile)
         finally:
             for (member, _), task, binding in zip(work, tasks, bindings, strict=True):
                 binding.settle(task.steps_done)

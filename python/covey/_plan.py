@@ -64,6 +64,7 @@ class Threads:
         members: Sequence[Member],
         interrupts: Interrupts,
         tick: Callable[[], None] = lambda: None,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
         """However this ends, the run has ended, and the tasks say how far each one got."""
         if not tasks:
@@ -72,6 +73,7 @@ class Threads:
         if status == Status.OK:
             status = Status.RUNNING
             try:
+                interrupts.allow_during(meanwhile)
                 while (
                     status := lib.covey_fleet_wait(self._handle, _POLL_SECONDS)
                 ) == Status.RUNNING:

@@ -91,11 +91,14 @@ def profile(engine: Engine, members: Sequence[Member], batch: tuple[Any, ...]) -
             groups.setdefault(route.plan if route.gpu is None else None, []).append(member)
         for plan, group in groups.items():
             if plan is None:
-                report += ["", f"No profile of {name_members(group)}: it takes a plan for the CPU."]
+                report += [
+                    "",
+                    f"No profile of {name_members(group)}: only native steps on the CPU have one.",
+                ]
                 continue
             pair = group[0], dict(work)[group[0]]
             lines, ceiling = _measure(router.subject(*pair), router.route(*pair))
-            title = f"A step of one of {name_members(group)}, on one core"
+            title = f"A step of {'each of ' * (len(group) > 1)}{name_members(group)}, on one core"
             report += ["", f"{title} whose ceiling is {ceiling / 1e9:.0f} GFLOP/s:"]
             report += _table(lines, ceiling)
     return report

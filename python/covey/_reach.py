@@ -41,6 +41,18 @@ class Reach(Snapshot):
         return any(not changeable.isdisjoint(map(id, other.objects)) for other in snapshots)
 
 
+class LoadingReach(Reach):
+    """Also what is inside PyTorch's loaders and Datasets."""
+
+    def _add_opaque(self, value: Any) -> None:
+        if type(value).__module__.startswith("torch.utils.data"):
+            self._add(getattr(value, "__dict__", None))
+
+    def _add_hidden(self, value: Any) -> None:
+        self._add_opaque(value)
+        super()._add_hidden(value)
+
+
 def _is_changeable(value: Any) -> bool:
     if isinstance(value, type):
         return not is_library(value.__module__)

@@ -1,6 +1,6 @@
 """Rounds: the work that an engine is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from covey._data import Block
@@ -17,6 +17,30 @@ Taker = Callable[[Member, Block, Any], None]
 
 # Schedulers run in Python, ahead of the members. This many of their steps take under 0.1 s.
 _SCHEDULED_STEPS = 2048
+
+
+class ReadAhead:
+    """Stretches, the next of which can be read early. Its error waits for its turn."""
+
+    def __init__(self, stretches: Iterator[Stretch]) -> None:
+        self._stretches = stretches
+        self._next: list[Stretch | Exception | None] = []
+
+    def read(self) -> None:
+        if not self._next:
+            try:
+                self._next.append(next(self._stretches, None))
+            except Exception as error:
+                self._next.append(error)
+
+    def __iter__(self) -> Iterator[Stretch]:
+        while True:
+            self.read()
+            if (stretch := self._next.pop()) is None:
+                return
+            if isinstance(stretch, Exception):
+                raise stretch
+            yield stretch
 
 
 def in_parts(work: Round, steps: int) -> list[Round]:

@@ -24,7 +24,7 @@ from torch.utils.data import (
 from covey._data import Block, as_tensor, shuffled
 from covey._each import spread, spread_numbers, spread_within
 from covey._member import Member, Purpose, name_members
-from covey._reach import Reach
+from covey._reach import LoadingReach, Reach
 from covey._rounds import Stretch
 from covey._trace import snapshot_of
 
@@ -33,6 +33,7 @@ DEFAULT_BATCH_SIZE = 32
 # How far a Dataset or an iterable is read ahead of the members.
 _AHEAD_BYTES = 32 << 20
 _AHEAD_SECONDS = 1.0
+_OVERLAPPED_SECONDS = 0.2  # shorter, since nothing trains during the first reading
 
 _OUTLINED_ROWS = 64
 
@@ -51,6 +52,7 @@ class Reader:
 class Source:
     rereads = True  # whether reading runs the user's code
     interferes = False  # whether that code may change what the members' steps see
+    overlaps = False  # whether it cannot even see them, and so may run while they train
 
     def __init__(self, float_dtype: torch.dtype) -> None:
         self.readers: list[Reader] = []
@@ -165,11 +167,12 @@ class Batches(Source):
 
     def inspect(self, members: Sequence[Member]) -> None:
         """A generator may well set a rate or a loss's weight; then it is not read ahead."""
-        if type(self._data) is DataLoader:  # which itself reads ahead
-            return
         if not isinstance(self._data, list | tuple):
-            snapshots = (snapshot_of(member, Purpose.TRAIN) for member in members)
-            self.interferes = Reach(self._data).may_change(snapshots)
+            snapshots = [snapshot_of(member, Purpose.TRAIN) for member in members]
+            self.overlaps = not LoadingReach(self._data).may_change(snapshots)
+            # A DataLoader itself reads ahead, as it would of a Dataset.
+            if type(self._data) is not DataLoader and not isinstance(self, Samples):
+                self.interferes = Reach(self._data).may_change(snapshots)
         elif self._data and self.readers[0].member.forward is None:
             last = self._flatten(self._data[0])[0][-1:]
             if _is_column(self._data[0]) or (last and not getattr(last[0], "ndim", 0)):
@@ -193,7 +196,8 @@ class Batches(Source):
             raise self.error("the data has no rows")
 
     def _read_ahead(self, batches: Iterator[Any]) -> list[Block]:
-        singles, size, deadline = [], 0, time.monotonic() + _AHEAD_SECONDS
+        seconds = _OVERLAPPED_SECONDS if self.overlaps else _AHEAD_SECONDS
+        singles, size, deadline = [], 0, time.monotonic() + seconds
         for batch in batches:
             singles.append(self._single(batch))
             size += sum(c.nbytes for c in singles[-1].columns if isinstance(c, Tensor))
@@ -337,6 +341,11 @@ class Sources:
         self.sources = sources
         self.rereads = any(source.rereads for source in sources)
         self.interferes = any(source.interferes for source in sources)
+        self.overlaps = (
+            self.rereads
+            and not self.interferes
+            and all(s.overlaps or not s.rereads for s in sources)
+        )
 
     @classmethod
     def of(
@@ -374,7 +383,7 @@ class Sources:
             reader = _reader(member, source, own, size, shuffled_too)
             source.readers.append(replace(reader, shuffle=False) if in_order else reader)
         for source in opened.values():
-            if type(source) is Batches:
+            if isinstance(source, Batches):
                 source.inspect(members)
         return cls(list(opened.values()))
 

@@ -76,7 +76,7 @@ def train_epoch(routing: Routing, sources: Sources, tally: Tally) -> list[float]
                 router.loop(shares["loop"]).train(tally.watch)
                 for part in in_scheduled_parts(shares["vmap"]):
                     _train_stacked(router, part, tally.watch)
-        Native(router).train(shares["native"], tally.watch)
+        Native(router, routing.read_ahead).train(shares["native"], tally.watch)
     routing.engine.traffic.drain()
     return tally.losses()
 

@@ -9,7 +9,9 @@
 #include <string.h>
 
 enum {
-    SAMPLES = 32,       /* at a time, which keeps a tile's points in the second-level cache */
+    SAMPLES = 32,            /* at a time, which keeps a tile's points in the second-level cache */
+    CACHED_FLOATS = 1 << 17, /* if a weight's points are more, each product takes more tiles: */
+    WIDE_PRODUCT = 128,
     STAGGER = 16,       /* keeps the points off each other's cache sets */
     MOST_PARTS = 16,    /* each has its own points */
     MOST_BANDS = 4,     /* and in a weight's gradient its own sums, which must all be added */
@@ -19,14 +21,15 @@ enum {
 
 #define LEAST_GAIN 1.15
 
+/* A piece is some samples of a tile. A round is the pieces that share their products. */
 typedef struct tiling {
     int side, points;
-    int64_t across, chunks, count; /* a tile is taken a chunk of samples at a time */
-    int64_t samples;
+    int64_t across, pieces_per_tile, pieces;
+    int64_t pieces_per_round, rounds, width; /* the samples of a whole round */
     double work;
 } tiling;
 
-/* The first pixel and sample of a tile. */
+/* The first pixel and sample of a piece. */
 typedef struct corner {
     int64_t row, column, sample, samples;
 } corner;
@@ -34,11 +37,17 @@ typedef struct corner {
 static tiling tile_with(int side, const image *result, int64_t inputs)
 {
     tiling t = {side, (side + 2) * (side + 2), ceil_div(result->width, side),
-                ceil_div(result->batch, SAMPLES), .samples = min64(SAMPLES, result->batch)};
+                .pieces_per_tile = ceil_div(result->batch, SAMPLES)};
     int64_t tiles = ceil_div(result->height, side) * t.across, weights = inputs * result->channels;
-    t.count = tiles * t.chunks;
-    t.work = t.points * ((double)(tiles * result->batch) *
-                             (double)(weights + TRANSFORM_WORK * (inputs + result->channels)) +
+    int64_t samples = min64(SAMPLES, result->batch);
+    int64_t wanted = t.points * weights > CACHED_FLOATS ? WIDE_PRODUCT : SAMPLES;
+    t.pieces = tiles * t.pieces_per_tile;
+    t.pieces_per_round = clamp64(wanted / samples, 1, ceil_div(t.pieces, 2));
+    t.rounds = ceil_div(t.pieces, t.pieces_per_round);
+    t.width = t.pieces_per_round * samples;
+    int64_t transforming =
+        TRANSFORM_WORK * (inputs + result->channels) * round_up(result->batch, 8);
+    t.work = t.points * ((double)tiles * (double)(weights * result->batch + transforming) +
                          (double)(WEIGHT_WORK * weights));
     return t;
 }
@@ -59,9 +68,14 @@ static bool choose_tiling(tiling *t, const covey_conv *o, const int64_t *kernel,
 
 static corner corner_of(const tiling *t, int64_t index, int64_t batch)
 {
-    int64_t tile = index / t->chunks, sample = index % t->chunks * SAMPLES;
+    int64_t tile = index / t->pieces_per_tile, sample = index % t->pieces_per_tile * SAMPLES;
     return (corner){tile / t->across * t->side, tile % t->across * t->side, sample,
                     min64(SAMPLES, batch - sample)};
+}
+
+static int64_t end_of(const tiling *t, int64_t round)
+{
+    return min64(t->pieces, (round + 1) * t->pieces_per_round);
 }
 
 static int64_t point_size(int64_t floats)
@@ -74,27 +88,28 @@ static bool contains(const image *i, int64_t row, int64_t column)
     return row >= 0 && row < i->height && column >= 0 && column < i->width;
 }
 
-/* Into points of [channels][t->samples]. `zeros` is a whole pixel. */
+/* Into points of [channels][t->width]. `zeros` is a whole pixel. */
 static void transform_image(const cpu_kernels *kernels, const tiling *t, const call *c,
                             const image *i, corner at, const int64_t *padding, const float *zeros,
                             float *points)
 {
     transform x = {FROM_IMAGE,           t->side,
                    .runs = i->channels,  .length = at.samples,
-                   .from_run = i->batch, .to_run = t->samples};
+                   .from_run = i->batch, .to_run = t->width};
     for (int point = 0; point < t->points; point++) {
         int64_t row = at.row - padding[0] + point / (t->side + 2);
         int64_t column = at.column - padding[1] + point % (t->side + 2);
         x.from[point] = contains(i, row, column)
                             ? address(c, i->place) + pixel_offset(i, row, column) + at.sample
                             : zeros;
-        x.to[point] = points + point * point_size(i->channels * t->samples);
+        x.to[point] = points + point * point_size(i->channels * t->width);
     }
     kernels->transform(&x);
 }
 
 typedef struct winograd {
     convolution v;
+    const cpu_kernels *multiplying;
     tiling t;
     int64_t padding[2];
     /* The workspace has a pixel of zeros, the weight's points as [O][C], and then for each part the
@@ -127,7 +142,8 @@ static void run_weights(const void *arguments, const call *c, int first, int end
     v->kernels->transform(&x);
 }
 
-static void transform_result(const winograd *w, const call *c, corner at, float *results)
+static void transform_result(const winograd *w, const call *c, corner at, const float *results,
+                             float *outside)
 {
     const convolution *v = &w->v;
     const tiling *t = &w->t;
@@ -135,52 +151,62 @@ static void transform_result(const winograd *w, const call *c, corner at, float 
                    t->side,
                    .runs = v->rows,
                    .length = at.samples,
-                   .from_run = t->samples,
+                   .from_run = t->width,
                    .to_run = v->to.batch,
                    .run_bias = v->bias ? address(c, &v->bias->place) : NULL,
                    .relu = v->relu};
     for (int point = 0; point < t->points; point++)
-        x.from[point] = results + point * point_size(v->rows * t->samples);
+        x.from[point] = results + point * point_size(v->rows * t->width);
     for (int pixel = 0; pixel < t->side * t->side; pixel++) {
         int64_t row = at.row + pixel / t->side, column = at.column + pixel % t->side;
         bool is_inside = contains(&v->to, row, column);
         int64_t offset = is_inside ? pixel_offset(&v->to, row, column) + at.sample : 0;
-        x.to[pixel] = is_inside ? address(c, v->to.place) + offset : results + w->results_size;
+        x.to[pixel] = is_inside ? address(c, v->to.place) + offset : outside;
         x.gates[pixel] = v->gate ? address(c, &v->gate->place) + offset : NULL;
     }
     v->kernels->transform(&x);
 }
 
+static void run_round(const winograd *w, const call *c, int64_t round, float *inputs)
+{
+    const convolution *v = &w->v;
+    const tiling *t = &w->t;
+    float *zeros = address(c, &w->workspace), *results = inputs + w->inputs_size;
+    product p = {v->rows,
+                 0,
+                 zeros + w->weights,
+                 inputs,
+                 results,
+                 .a_row = v->depth,
+                 .a_step = 1,
+                 .b_step = t->width,
+                 .c_row = t->width,
+                 .segments = &(segment){.depth = v->depth},
+                 .segment_count = 1};
+    for (int64_t i = round * t->pieces_per_round; i < end_of(t, round); i++) {
+        const corner at = corner_of(t, i, v->to.batch);
+        transform_image(v->kernels, t, c, &v->from, at, w->padding, zeros, inputs + p.columns);
+        p.columns += at.samples;
+    }
+    for (int point = 0; point < t->points; point++) {
+        w->multiplying->multiply(&p);
+        p.a += point_size(v->rows * v->depth);
+        p.b += point_size(v->depth * t->width);
+        p.c += point_size(v->rows * t->width);
+    }
+    for (int64_t i = round * t->pieces_per_round, column = 0; i < end_of(t, round); i++) {
+        const corner at = corner_of(t, i, v->to.batch);
+        transform_result(w, c, at, results + column, results + w->results_size);
+        column += at.samples;
+    }
+}
+
 static void run_winograd(const void *arguments, const call *c, int first, int end)
 {
     const winograd *w = arguments;
-    const convolution *v = &w->v;
-    const tiling *t = &w->t;
-    float *zeros = address(c, &w->workspace), *inputs = zeros + w->parts + first * w->part_size;
-    float *results = inputs + w->inputs_size;
-    int64_t stop = part_start(t->count, v->parts, end);
-    for (int64_t i = part_start(t->count, v->parts, first); i < stop && !is_cancelled(c); i++) {
-        const corner at = corner_of(t, i, v->to.batch);
-        transform_image(v->kernels, t, c, &v->from, at, w->padding, zeros, inputs);
-        product p = {v->rows,
-                     at.samples,
-                     zeros + w->weights,
-                     inputs,
-                     results,
-                     .a_row = v->depth,
-                     .a_step = 1,
-                     .b_step = t->samples,
-                     .c_row = t->samples,
-                     .segments = &(segment){.depth = v->depth},
-                     .segment_count = 1};
-        for (int point = 0; point < t->points; point++) {
-            v->kernels->multiply(&p);
-            p.a += point_size(v->rows * v->depth);
-            p.b += point_size(v->depth * t->samples);
-            p.c += point_size(v->rows * t->samples);
-        }
-        transform_result(w, c, at, results);
-    }
+    int64_t stop = part_start(w->t.rounds, w->v.parts, end);
+    for (int64_t i = part_start(w->t.rounds, w->v.parts, first); i < stop && !is_cancelled(c); i++)
+        run_round(w, c, i, address(c, &w->workspace) + w->parts + first * w->part_size);
 }
 
 bool lower_winograd(lowering *l, group *g, const convolution *v)
@@ -190,13 +216,14 @@ bool lower_winograd(lowering *l, group *g, const convolution *v)
         return false;
     for (int axis = 0; axis < 2; axis++)
         w.padding[axis] = v->backward ? 2 - v->options.padding[axis] : v->options.padding[axis];
+    w.multiplying = kernels_for(l->kernels, w.t.width);
     double weight_work = (double)(w.t.points * v->rows * v->depth * WEIGHT_WORK);
-    w.v.parts = parts_for(w.t.work, min64(MOST_PARTS, w.t.count));
+    w.v.parts = parts_for(w.t.work, min64(MOST_PARTS, w.t.rounds));
     w.weight_parts = parts_for(weight_work, v->rows);
     w.weights = point_size(v->from.pixel);
     w.parts = w.weights + w.t.points * point_size(v->rows * v->depth);
-    w.inputs_size = w.t.points * point_size(v->depth * w.t.samples);
-    w.results_size = w.t.points * point_size(v->rows * w.t.samples);
+    w.inputs_size = w.t.points * point_size(v->depth * w.t.width);
+    w.results_size = w.t.points * point_size(v->rows * w.t.width);
     w.part_size = w.inputs_size + w.results_size + point_size(v->to.pixel);
     w.workspace.storage = add_workspace(l->s, g, w.parts + w.v.parts * w.part_size);
     winograd *arguments = add_pass(l, run_weights, sizeof w, w.weight_parts, weight_work);
@@ -218,11 +245,12 @@ typedef struct winograd_gradient {
 } winograd_gradient;
 
 /* Into points of [samples][O], since the samples are what the products sum over. */
-static void transform_gradient(const winograd_gradient *w, const call *c, corner at, float *own)
+static void transform_gradient(const winograd_gradient *w, const call *c, corner at, float *own,
+                               int64_t sample)
 {
     const image *dy = &w->v.dy;
     const tiling *t = &w->t;
-    int64_t size = point_size(t->samples * dy->channels);
+    int64_t size = point_size(t->width * dy->channels);
     transform x = {FROM_RESULT, t->side, .runs = 1, .length = at.samples * dy->channels};
     for (int pixel = 0; pixel < t->side * t->side; pixel++) {
         int64_t row = at.row + pixel / t->side, column = at.column + pixel % t->side;
@@ -234,36 +262,44 @@ static void transform_gradient(const winograd_gradient *w, const call *c, corner
                                dy->batch, at.samples, dy->channels);
     }
     for (int point = 0; point < t->points; point++)
-        x.to[point] = own + w->gradients + point * size;
+        x.to[point] = own + w->gradients + point * size + sample * dy->channels;
     w->kernels->transform(&x);
+}
+
+static void add_round(const winograd_gradient *w, const call *c, int64_t round, bool is_first,
+                      float *own)
+{
+    const conv_gradient *v = &w->v;
+    const tiling *t = &w->t;
+    const int64_t padding[] = {v->options.padding[0], v->options.padding[1]};
+    segment samples = {0};
+    for (int64_t i = round * t->pieces_per_round; i < end_of(t, round); i++) {
+        const corner at = corner_of(t, i, v->x.batch);
+        transform_image(kernels_for(w->kernels, at.samples), t, c, &v->x, at, padding, own,
+                        own + w->inputs + samples.depth);
+        transform_gradient(w, c, at, own, samples.depth);
+        samples.depth += at.samples;
+    }
+    product p = {
+        v->inputs,           v->outputs,           own + w->inputs,    own + w->gradients,
+        own + w->sums,       .a_row = t->width,    .a_step = 1,        .b_step = v->outputs,
+        .c_row = v->outputs, .segments = &samples, .segment_count = 1, .accumulate = !is_first};
+    for (int point = 0; point < t->points; point++) {
+        w->kernels->multiply(&p);
+        p.a += point_size(v->inputs * t->width);
+        p.b += point_size(t->width * v->outputs);
+        p.c += point_size(v->inputs * v->outputs);
+    }
 }
 
 static void run_band(const winograd_gradient *w, const call *c, int band, float *own)
 {
     const conv_gradient *v = &w->v;
     const tiling *t = &w->t;
-    const int64_t padding[] = {v->options.padding[0], v->options.padding[1]};
-    int64_t start = part_start(t->count, w->bands, band), weights = v->inputs * v->outputs;
+    int64_t start = part_start(t->rounds, w->bands, band), weights = v->inputs * v->outputs;
     memset(own, 0, sizeof *own * (size_t)w->sums);
-    for (int64_t i = start; i < part_start(t->count, w->bands, band + 1); i++) {
-        if (is_cancelled(c))
-            return;
-        const corner at = corner_of(t, i, v->x.batch);
-        transform_image(w->kernels, t, c, &v->x, at, padding, own, own + w->inputs);
-        transform_gradient(w, c, at, own);
-        product p = {v->inputs,           v->outputs,
-                     own + w->inputs,     own + w->gradients,
-                     own + w->sums,       .a_row = t->samples,
-                     .a_step = 1,         .b_step = v->outputs,
-                     .c_row = v->outputs, .segments = &(segment){.depth = at.samples},
-                     .segment_count = 1,  .accumulate = i > start};
-        for (int point = 0; point < t->points; point++) {
-            w->kernels->multiply(&p);
-            p.a += point_size(v->inputs * t->samples);
-            p.b += point_size(t->samples * v->outputs);
-            p.c += point_size(weights);
-        }
-    }
+    for (int64_t i = start; i < part_start(t->rounds, w->bands, band + 1) && !is_cancelled(c); i++)
+        add_round(w, c, i, i == start, own);
     transform x = {TO_WEIGHT, t->side, .runs = 1, .length = weights};
     for (int point = 0; point < t->points; point++)
         x.from[point] = own + w->sums + point * point_size(weights);
@@ -284,16 +320,14 @@ static void run_winograd_gradient(const void *arguments, const call *c, int firs
 
 bool lower_winograd_gradient(lowering *l, group *g, const conv_gradient *v)
 {
-    enum { LEAST_SAMPLES = 8 }; /* they are the products' depth */
     winograd_gradient w = {l->kernels, .v = *v};
-    if (v->x.batch < LEAST_SAMPLES ||
-        !choose_tiling(&w.t, &v->options, v->kernel, &v->x, &v->dy, true))
+    if (!choose_tiling(&w.t, &v->options, v->kernel, &v->x, &v->dy, true))
         return false;
-    int64_t gradient_size = point_size(w.t.samples * v->outputs);
-    w.bands = parts_for(w.t.work, clamp64(w.t.count / 2, 1, MOST_BANDS));
+    int64_t gradient_size = point_size(w.t.width * v->outputs);
+    w.bands = parts_for(w.t.work, min64(MOST_BANDS, w.t.rounds));
     w.sums = point_size(max64(v->x.pixel, v->dy.pixel));
     w.inputs = w.sums + w.t.points * point_size(v->inputs * v->outputs);
-    w.turned = w.inputs + w.t.points * point_size(v->inputs * w.t.samples);
+    w.turned = w.inputs + w.t.points * point_size(v->inputs * w.t.width);
     w.gradients = w.turned + gradient_size * w.t.side * w.t.side;
     w.band_size = w.gradients + w.t.points * gradient_size;
     w.workspace.storage =

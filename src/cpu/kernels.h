@@ -76,6 +76,7 @@ typedef enum link_kind {
     LINK_GATE,       /* x = 0 where a <= 0 */
     LINK_STORE,      /* a = x */
     LINK_ACCUMULATE, /* a += x */
+    LINK_SUM,        /* likewise, with all of x added into a's first vector */
     LINK_FETCH,      /* asks the cache for the strip of a that is `ahead` floats on */
 } link_kind;
 

@@ -233,7 +233,11 @@ static void emit(lowering *l, builder *b, group *g)
 void lower_loop(lowering *l, group *g)
 {
     const covey_graph *graph = l->s->graph;
-    builder b = {.shape = *loop_shape(graph, node_of(graph, g->nodes[0]))};
+    const node *head = node_of(graph, g->nodes[0]), *source = input_of(graph, head, 0);
+    if (g->count == 1 && head->op == &elementwise_ops[FUNCTION_COPY] &&
+        lower_permutation(l, &head->shape, &head->place, &source->place))
+        return;
+    builder b = {.shape = *loop_shape(graph, head)};
     for (int at = 0; at < g->count; at++)
         add_node(&b, l, node_of(graph, g->nodes[at]));
     emit(l, &b, g);

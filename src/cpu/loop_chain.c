@@ -39,8 +39,6 @@ static void fetch(chainer *c, int i)
 
 static void read_with(chainer *c, link_kind kind, int a, int b)
 {
-    fetch(c, a);
-    fetch(c, b);
     c->read_by_link[a] = c->read_by_link[b] = true;
     c->links[c->count++] = (chain_link){kind, a, b};
 }
@@ -94,8 +92,10 @@ static void link_instruction(chainer *c, const instruction *in)
         link_arithmetic(c, in);
         c->held = in->result;
     }
-    fetch(c, in->result);
-    link_kind kind = result->role == ROLE_FOLD ? LINK_ACCUMULATE : LINK_STORE;
+    for (int i = 0; i < c->p->operand_count; i++)
+        fetch(c, i);
+    link_kind folding = is_uniform(c->p, result) ? LINK_SUM : LINK_ACCUMULATE;
+    link_kind kind = result->role == ROLE_FOLD ? folding : LINK_STORE;
     c->links[c->count++] = (chain_link){kind, in->result, in->result};
 }
 

@@ -17,7 +17,9 @@ typedef struct walk {
 
 static int64_t floats_held(const walk *w, const operand *o)
 {
-    return o->is_strip ? w->p->kernels->strip : w->rows * w->columns;
+    if (!o->is_strip)
+        return w->rows * w->columns;
+    return o->role == ROLE_FOLD ? w->p->kernels->lanes : w->p->kernels->strip;
 }
 
 static void fold_tile(const walk *w, const operand *o, float *into, const float *tile)

@@ -54,6 +54,9 @@ epilogue epilogue_of(const lowering *l, const group *g);
 
 void lower_loop(lowering *l, group *g);
 void lower_copy(lowering *l, const covey_shape *shape, const placement *to, const placement *from);
+/* Declines the copies that a loop does as well. */
+bool lower_permutation(lowering *l, const covey_shape *shape, const placement *to,
+                       const placement *from);
 void lower_matmul(lowering *l, group *g);
 void lower_lane_matmul(lowering *l, group *g);
 void lower_gather(lowering *l, group *g);

@@ -3,9 +3,9 @@
 #include "cpu/lower.h"
 
 enum {
-    PANEL_FLOATS = 4096,  /* a panel of B then fills half of the first-level cache */
+    MAX_DEPTH = 256,      /* a panel of B then fits the first-level cache */
     MAX_BLOCK_ROWS = 192, /* and a block of A under half of the second */
-    NEAR_STEP = 32,       /* rows of B further apart than this use too few cache sets */
+    NEAR_STEP = 512,      /* rows of B further apart than this use too few sets even of that */
     ROWS_WORTH_PACKING = 24,
     MAX_BLOCK_PANELS = 16,
 };
@@ -50,7 +50,7 @@ static void finish_with_epilogue(product *p, const matmul *m, const call *c, cor
 
 static void run_block(const matmul *m, const call *c, corner start)
 {
-    _Alignas(64) float panel[PANEL_FLOATS];
+    _Alignas(64) float panel[MAX_DEPTH * MAX_PANEL_WIDTH];
     int64_t end = min64(m->columns, start.column + m->block_columns);
     int64_t width = m->packs ? m->kernels->panel_width : m->block_columns;
     for (int64_t k = 0; k < m->depth && !is_cancelled(c); k += m->block_depth)
@@ -137,7 +137,7 @@ void lower_matmul(lowering *l, group *g)
     int64_t width = m.kernels->panel_width, panels = ceil_div(m.columns, width);
     int64_t batches = shape_size(&n->shape) / (m.rows * m.columns);
     double work = (double)shape_size(&n->shape) * (double)m.depth;
-    m.block_depth = even_block(m.depth, PANEL_FLOATS / max64(width, 16), 1);
+    m.block_depth = even_block(m.depth, MAX_DEPTH, 1);
     m.block_rows = even_block(m.rows, MAX_BLOCK_ROWS, m.kernels->tile_rows);
     m.row_blocks = ceil_div(m.rows, m.block_rows);
     int64_t cuts = ceil_div(parts_for(work, MAX_PARTS), batches * m.row_blocks);

@@ -42,6 +42,9 @@ covey_value apply(covey_graph *graph, int function, covey_value a, covey_value b
 #define WHERE(condition, yes, no) apply(graph, FUNCTION_WHERE, condition, yes, no)
 #define SUM(x, axes) covey_reduce(graph, COVEY_SUM, x, axes)
 
+/* `data` is row-major, and the graph's own. */
+covey_value constant_of(covey_graph *graph, covey_shape shape, const float *data);
+
 /* 0, 1, 2, ... along `axis` of `shape`, broadcastable to it. */
 covey_value positions(covey_graph *graph, const covey_shape *shape, int axis);
 /* Whether float32 can count along the axis; if not, the graph has failed. */

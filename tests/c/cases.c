@@ -350,8 +350,8 @@ static void conv_depthwise(model *m)
 static void conv_winograd(model *m)
 {
     int64_t channels = random_int(24, 34);
-    covey_value x =
-        weights(m, SHAPE(coin() ? 8 : 35, channels, random_int(6, 8), random_int(6, 9)));
+    covey_value x = weights(
+        m, SHAPE(coin() ? random_int(7, 17) : 35, channels, random_int(6, 8), random_int(6, 9)));
     covey_conv options = {.padding = {random_int(0, 2), random_int(0, 3)}};
     covey_value kernel = weights(m, SHAPE(random_int(24, 34), channels, 3, 3));
     covey_value bias = coin() ? weights(m, SHAPE(shape_of(m->graph, kernel)->dims[0])) : 0;

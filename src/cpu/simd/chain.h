@@ -18,6 +18,13 @@ INLINE float *strip_of(const strand *s, int64_t first)
     return s->data + (first & s->mask);
 }
 
+INLINE vec sum_of(const vec *x, const int vectors)
+{
+    if (vectors < STRIP_VECTORS)
+        return vectors == 2 ? x[0] + x[1] : x[0];
+    return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
+}
+
 INLINE void run_strip(const chain_link *link, const chain_link *end, const strand *strands,
                       int64_t first, const int vectors, const int64_t n)
 {
@@ -63,6 +70,9 @@ INLINE void run_strip(const chain_link *link, const chain_link *end, const stran
             break;
         case LINK_ACCUMULATE:
             FOR_STRIP(store_n(a + at, load_n(a + at, n) + x[j], n))
+            break;
+        case LINK_SUM:
+            store_n(a, load_n(a, n) + sum_of(x, vectors), n);
             break;
         case LINK_FETCH:
             a += strands[link->a].ahead;

@@ -48,7 +48,7 @@ static void dot(const dot_products *d)
         dot_row(d, a_first, 1);
 }
 
-enum { LANE_ROWS = 4, LANE_COLUMNS = 2 };
+enum { LANE_ROWS = 4, LANE_COLUMNS = REGISTERS / 8 };
 
 /* A tile that hangs over the edge computes the last row or column again. */
 INLINE void lane_tile(const lane_products *p, int64_t row, int64_t column, int64_t lane, int64_t n)

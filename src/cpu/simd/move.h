@@ -4,7 +4,19 @@
 #include "base/hash.h"
 #include "cpu/simd/vector.h"
 
-enum { TURNED = 4 }; /* columns that load_transposed gives */
+/* `width` columns at a time. The last block overlaps the one before. */
+INLINE void interleave_blocks(float *out, int64_t out_stride, const float *const *strip,
+                              const int64_t count, int64_t length, const int width)
+{
+    for (int64_t next = 0; next < length; next += width) {
+        int64_t j = min64(next, length - width);
+        vec columns[LANES];
+        load_transposed(columns, strip, j, width);
+        UNROLL
+        for (int64_t i = 0; i < width; i++)
+            store_n(out + (j + i) * out_stride, columns[i], count);
+    }
+}
 
 /* `count` rows, at most LANES. */
 INLINE void interleave_strip(float *out, int64_t out_stride, const float *const *rows,
@@ -14,20 +26,14 @@ INLINE void interleave_strip(float *out, int64_t out_stride, const float *const 
     UNROLL
     for (int64_t i = 0; i < LANES; i++)
         strip[i] = rows[i < count ? i : 0] + offset;
-    if (length < TURNED) {
+    if (length >= LANES && count == LANES)
+        interleave_blocks(out, out_stride, strip, count, length, LANES);
+    else if (length >= 4)
+        interleave_blocks(out, out_stride, strip, count, length, 4);
+    else
         for (int64_t j = 0; j < length; j++)
             for (int64_t i = 0; i < count; i++)
                 out[j * out_stride + i] = strip[i][j];
-        return;
-    }
-    for (int64_t next = 0; next < length; next += TURNED) {
-        int64_t j = min64(next, length - TURNED); /* the last block overlaps the one before */
-        vec columns[TURNED];
-        load_transposed(columns, strip, j);
-        UNROLL
-        for (int64_t i = 0; i < TURNED; i++)
-            store_n(out + (j + i) * out_stride, columns[i], count);
-    }
 }
 
 static void interleave(float *out, int64_t out_stride, const float *const *rows, int64_t row_count,
@@ -67,7 +73,10 @@ INLINE float fold_line(const int function, float total, const float *line, int64
     int64_t at = 0;
     if (count >= LANES) {
         vec lanes = load(line);
-        for (at = LANES; at + LANES <= count; at += LANES)
+        for (at = LANES; at + 2 * (int64_t)LANES <= count; at += 2 * (int64_t)LANES)
+            lanes = combine(function, lanes,
+                            combine(function, load(line + at), load(line + at + LANES)));
+        for (; at + LANES <= count; at += LANES)
             lanes = combine(function, lanes, load(line + at));
         total = combine(function, splat(total), splat(combine_lanes(function, lanes)))[0];
     }

@@ -53,20 +53,23 @@ INLINE vec swap_lanes(vec x, int distance)
     return distance == 2 ? _mm256_permute_ps(x, 0x4e) : _mm256_permute_ps(x, 0xb1);
 }
 
-/* columns[j][i] = rows[i][offset + j], for four columns. Crossing the halves while loading saves a
- * third of the shuffles. */
-INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset)
+/* columns[j][i] = rows[i][offset + j], for `count` columns: 4 or LANES. Crossing the halves while
+ * loading saves a third of the shuffles. */
+INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset, const int count)
 {
-    vec pairs[4];
     UNROLL
-    for (int i = 0; i < 4; i++)
-        pairs[i] = _mm256_loadu2_m128(rows[i + 4] + offset, rows[i] + offset);
-    vec low01 = _mm256_unpacklo_ps(pairs[0], pairs[1]);
-    vec low23 = _mm256_unpacklo_ps(pairs[2], pairs[3]);
-    vec high01 = _mm256_unpackhi_ps(pairs[0], pairs[1]);
-    vec high23 = _mm256_unpackhi_ps(pairs[2], pairs[3]);
-    columns[0] = _mm256_shuffle_ps(low01, low23, 0x44);
-    columns[1] = _mm256_shuffle_ps(low01, low23, 0xee);
-    columns[2] = _mm256_shuffle_ps(high01, high23, 0x44);
-    columns[3] = _mm256_shuffle_ps(high01, high23, 0xee);
+    for (int j = 0; j < count; j += 4, columns += 4, offset += 4) {
+        vec pairs[4];
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            pairs[i] = _mm256_loadu2_m128(rows[i + 4] + offset, rows[i] + offset);
+        vec low01 = _mm256_unpacklo_ps(pairs[0], pairs[1]);
+        vec low23 = _mm256_unpacklo_ps(pairs[2], pairs[3]);
+        vec high01 = _mm256_unpackhi_ps(pairs[0], pairs[1]);
+        vec high23 = _mm256_unpackhi_ps(pairs[2], pairs[3]);
+        columns[0] = _mm256_shuffle_ps(low01, low23, 0x44);
+        columns[1] = _mm256_shuffle_ps(low01, low23, 0xee);
+        columns[2] = _mm256_shuffle_ps(high01, high23, 0x44);
+        columns[3] = _mm256_shuffle_ps(high01, high23, 0xee);
+    }
 }

@@ -61,23 +61,32 @@ INLINE vec swap_lanes(vec x, int distance)
     return distance == 2 ? _mm512_permute_ps(x, 0x4e) : _mm512_permute_ps(x, 0xb1);
 }
 
-INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset)
+/* A row's whole line is read at once, since sixteen rows may not fit in one cache set. */
+INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset, const int count)
 {
-    vec quarters[4];
+    vec quarters[4][4];
     UNROLL
     for (int i = 0; i < 4; i++) {
-        quarters[i] = _mm512_broadcast_f32x4(_mm_loadu_ps(rows[i] + offset));
         UNROLL
-        for (int k = 1; k < 4; k++)
-            quarters[i] = _mm512_mask_broadcast_f32x4(quarters[i], (__mmask16)(0xf << 4 * k),
-                                                      _mm_loadu_ps(rows[i + 4 * k] + offset));
+        for (int k = 0; k < 4; k++) {
+            UNROLL
+            for (int64_t j = 0; j < count / 4; j++) {
+                __m128 four = _mm_loadu_ps(rows[i + 4 * k] + offset + 4 * j);
+                quarters[j][i] =
+                    k ? _mm512_mask_broadcast_f32x4(quarters[j][i], (__mmask16)(0xf << 4 * k), four)
+                      : _mm512_broadcast_f32x4(four);
+            }
+        }
     }
-    vec low01 = _mm512_unpacklo_ps(quarters[0], quarters[1]);
-    vec low23 = _mm512_unpacklo_ps(quarters[2], quarters[3]);
-    vec high01 = _mm512_unpackhi_ps(quarters[0], quarters[1]);
-    vec high23 = _mm512_unpackhi_ps(quarters[2], quarters[3]);
-    columns[0] = _mm512_shuffle_ps(low01, low23, 0x44);
-    columns[1] = _mm512_shuffle_ps(low01, low23, 0xee);
-    columns[2] = _mm512_shuffle_ps(high01, high23, 0x44);
-    columns[3] = _mm512_shuffle_ps(high01, high23, 0xee);
+    UNROLL
+    for (int j = 0; j < count / 4; j++, columns += 4) {
+        vec low01 = _mm512_unpacklo_ps(quarters[j][0], quarters[j][1]);
+        vec low23 = _mm512_unpacklo_ps(quarters[j][2], quarters[j][3]);
+        vec high01 = _mm512_unpackhi_ps(quarters[j][0], quarters[j][1]);
+        vec high23 = _mm512_unpackhi_ps(quarters[j][2], quarters[j][3]);
+        columns[0] = _mm512_shuffle_ps(low01, low23, 0x44);
+        columns[1] = _mm512_shuffle_ps(low01, low23, 0xee);
+        columns[2] = _mm512_shuffle_ps(high01, high23, 0x44);
+        columns[3] = _mm512_shuffle_ps(high01, high23, 0xee);
+    }
 }

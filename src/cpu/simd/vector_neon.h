@@ -49,8 +49,9 @@ INLINE vec swap_lanes(vec x, int distance)
     return distance == 2 ? vextq_f32(x, x, 2) : vrev64q_f32(x);
 }
 
-INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset)
+INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset, const int count)
 {
+    (void)count;
     float32x4x2_t even = vzipq_f32(vld1q_f32(rows[0] + offset), vld1q_f32(rows[2] + offset));
     float32x4x2_t odd = vzipq_f32(vld1q_f32(rows[1] + offset), vld1q_f32(rows[3] + offset));
     columns[0] = vzip1q_f32(even.val[0], odd.val[0]);

@@ -49,10 +49,10 @@ INLINE vec swap_lanes(vec x, int distance)
     return distance == 2 ? (vec){x[2], x[3], x[0], x[1]} : (vec){x[1], x[0], x[3], x[2]};
 }
 
-INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset)
+INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset, const int count)
 {
     UNROLL
-    for (int64_t j = 0; j < LANES; j++) {
+    for (int64_t j = 0; j < count; j++) {
         int64_t at = offset + j;
         columns[j] = (vec){rows[0][at], rows[1][at], rows[2][at], rows[3][at]};
     }

@@ -92,8 +92,8 @@ const op op_conv = {.name = "conv2d",
                     .gradient = conv_gradient,
                     .reference = conv_reference};
 
-covey_value covey_conv2d(covey_graph *graph, covey_value x, covey_value weight, covey_value bias,
-                         covey_conv options)
+static covey_value add_conv(covey_graph *graph, covey_value x, covey_value weight, covey_value bias,
+                            covey_conv options)
 {
     const covey_value operands[] = {x, weight, bias};
     int count = bias ? 3 : 2;
@@ -124,6 +124,55 @@ covey_value covey_conv2d(covey_graph *graph, covey_value x, covey_value weight, 
     return graph_add(graph, &op_conv, &shape, (attributes){.conv = options}, operands, count);
 }
 
+/* Where each tap of each output pixel reads its channel, with the padding just past the pixels. */
+static covey_value tap_sources(covey_graph *graph, const node *n)
+{
+    const int64_t *in = input_of(graph, n, 0)->shape.dims, *w = input_of(graph, n, 1)->shape.dims;
+    const covey_shape taps = {4, {w[2], w[3], n->shape.dims[2], n->shape.dims[3]}};
+    float *sources = graph_allocate(graph, (size_t)shape_size(&taps), sizeof *sources);
+    int64_t at[COVEY_MAX_RANK] = {0};
+    for (float *next = sources; next; next = index_next(at, &taps) ? next + 1 : NULL) {
+        int64_t row = conv_source(&n->attr.conv, 0, at[2], at[0]);
+        int64_t column = conv_source(&n->attr.conv, 1, at[3], at[1]);
+        bool is_real = row >= 0 && row < in[2] && column >= 0 && column < in[3];
+        *next = (float)(is_real ? row * in[3] + column : in[2] * in[3]);
+    }
+    return constant_of(graph, (covey_shape){3, {1, 1, shape_size(&taps)}}, sources);
+}
+
+/* The same as a linear layer over windows, which reads the weight as it lies. */
+static covey_value unfolded(covey_graph *graph, const node *n)
+{
+    const node *x = input_of(graph, n, 0), *w = input_of(graph, n, 1);
+    const int64_t *in = x->shape.dims, *out = n->shape.dims;
+    int64_t pixels = out[2] * out[3], depth = shape_size(&w->shape) / out[1];
+    const covey_value parts[] = {
+        covey_reshape(graph, x->id, (covey_shape){3, {in[0], in[1], in[2] * in[3]}}),
+        covey_expand(graph, NUMBER(0), (covey_shape){3, {in[0], in[1], 1}})};
+    covey_value windows =
+        covey_gather(graph, covey_cat(graph, parts, 2, 2), tap_sources(graph, n), 2);
+    windows =
+        transposed(graph, covey_reshape(graph, windows, (covey_shape){3, {in[0], depth, pixels}}));
+    covey_value y = covey_linear(
+        graph, covey_reshape(graph, windows, (covey_shape){2, {in[0] * pixels, depth}}),
+        covey_reshape(graph, w->id, (covey_shape){2, {out[1], depth}}), input_of(graph, n, 2)->id);
+    y = covey_reshape(graph, y, (covey_shape){3, {in[0], pixels, out[1]}});
+    return covey_reshape(graph, transposed(graph, y), n->shape);
+}
+
+covey_value covey_conv2d(covey_graph *graph, covey_value x, covey_value weight, covey_value bias,
+                         covey_conv options)
+{
+    /* The kernels reorder the weight three times a step. With few pixels, moving those is less. */
+    enum { LARGE_WEIGHT = 1 << 16, OUTPUTS_PER_PIXEL = 8, MOST_PIXELS = 1 << 16 };
+    const node *n = node_of(graph, add_conv(graph, x, weight, bias, options));
+    const int64_t *in = shape_of(graph, x)->dims, *out = n->shape.dims;
+    bool unfolds = n->id && n->attr.conv.groups == 1 && in[2] * in[3] <= MOST_PIXELS &&
+                   shape_size(shape_of(graph, weight)) >= LARGE_WEIGHT &&
+                   out[0] * out[2] * out[3] <= out[1] / OUTPUTS_PER_PIXEL;
+    return unfolds ? unfolded(graph, n) : n->id;
+}
+
 /* Operands: the result, x and the weight. */
 static void transpose_gradient(covey_value *inputs, covey_graph *graph, const node *n,
                                covey_value g)
@@ -148,8 +197,7 @@ covey_value covey_conv_transpose2d(covey_graph *graph, covey_value x, covey_valu
     covey_shape shape = {4, {in->dims[0], w->shape.dims[1] * groups, height, width}};
     /* The convolution that this undoes checks the options and fills them in. It is not computed. */
     covey_value stand_in = covey_expand(graph, NUMBER(0), shape);
-    const node *forward =
-        node_of(graph, covey_conv2d(graph, stand_in, weight, COVEY_NONE, options));
+    const node *forward = node_of(graph, add_conv(graph, stand_in, weight, COVEY_NONE, options));
     if (!forward->id || !shape_equal(&forward->shape, in))
         return graph_fail(graph, "conv_transpose2d: the weight %s cannot take %s to %s",
                           SHOW(&w->shape), SHOW(in), SHOW(&shape));

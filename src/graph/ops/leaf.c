@@ -43,6 +43,11 @@ bool is_indexable(covey_graph *graph, const covey_shape *shape, int axis)
     return graph->status == COVEY_OK;
 }
 
+covey_value constant_of(covey_graph *graph, covey_shape shape, const float *data)
+{
+    return graph_add(graph, &op_constant, &shape, (attributes){.data = data}, NULL, 0);
+}
+
 covey_value positions(covey_graph *graph, const covey_shape *shape, int axis)
 {
     int64_t count = shape->dims[axis];
@@ -53,8 +58,7 @@ covey_value positions(covey_graph *graph, const covey_shape *shape, int axis)
         return COVEY_NONE;
     for (int64_t i = 0; i < count; i++)
         data[i] = (float)i;
-    covey_shape line = shape_along(shape->rank, axis, count);
-    return graph_add(graph, &op_constant, &line, (attributes){.data = data}, NULL, 0);
+    return constant_of(graph, shape_along(shape->rank, axis, count), data);
 }
 
 bool is_number(const covey_graph *graph, covey_value value, float number)
