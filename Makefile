@@ -7,7 +7,7 @@ SOURCES := CMakeLists.txt $(shell find include src -type f)
 C_FILES := $(shell find include src tests examples -name '*.[ch]')
 
 .PHONY: demo test test-c test-python lint format sanitize sanitize-c sanitize-command fuzz
-.PHONY: bench gpu-check setup clean
+.PHONY: test-arm bench gpu-check setup clean
 
 demo: setup
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,14 @@ sanitize-command: setup
 	$(call c-build,asan,address$(COMMA)undefined) --target covey_command
 	COVEY_TEST_COMMAND=$(CURDIR)/build/asan/covey $(BIN)/pytest -q tests/jobs/test_command_*.py
 
+# The NEON kernels, on an emulated processor.
+test-arm: system-packages check-packages
+	cmake -S . -B build/arm -DCOVEY_DEVELOP=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
+		-DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64
+	cmake --build build/arm --parallel $(JOBS)
+	COVEY_TEST_SEEDS=4 ctest --test-dir build/arm --parallel $(JOBS) --output-on-failure
+
 FUZZ_SECONDS ?= 20
 fuzz: system-packages check-packages
 	cmake -S . -B build/fuzz -DCMAKE_C_COMPILER=clang -DCOVEY_DEVELOP=ON \
@@ -48,7 +56,9 @@ fuzz: system-packages check-packages
 lint: setup check-packages
 	cmake -S . -B build/lint -DCOVEY_DEVELOP=ON
 	@clang-format --dry-run --Werror $(C_FILES)
-	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/lint
+	@printf '%s\n' $(filter-out %/neon.c,$(filter %.c,$(C_FILES))) \
+		| xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/lint
+	clang-tidy --quiet src/cpu/neon.c -- --target=aarch64-linux-gnu -std=c11 -Iinclude -Isrc
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -85,7 +95,8 @@ system-packages:
 		pocl-opencl-icd ocl-icd-opencl-dev oclgrind
 
 check-packages:
-	@scripts/install-packages clang-format clang-tidy clang libclang-rt-dev
+	@scripts/install-packages clang-format clang-tidy clang libclang-rt-dev \
+		gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64
 
 $(BIN)/python: | system-packages
 	$(PYTHON) -m venv .venv

@@ -351,7 +351,7 @@ typedef struct covey_state {
 /* Some steps of one member. No two tasks of a run may write to the same memory. */
 /* Where a step's time goes: gathering the batch, each of the plan's passes, and the update. */
 typedef struct covey_profile_entry {
-    char name[96];
+    char name[128];
     int64_t flops;  /* in one step, of matrix products and convolutions as they are defined */
     double seconds; /* over the steps done */
 } covey_profile_entry;

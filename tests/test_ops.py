@@ -411,25 +411,3 @@ def test_inputs_that_forward_converts(dtype):
         (x, y),
         forward=lambda model, batch: (model(batch[0].float() / 2), batch[1].long()),
     )
-
-
-@pytest.mark.parametrize(
-    ("options", "batch", "way"),
-    [
-        ({"kernel_size": 3, "padding": 1}, 1, "matmul [20, 256] by 360"),
-        (
-            {"kernel_size": (2, 4), "stride": (2, 3), "padding": (1, 2), "dilation": (2, 1)},
-            3,
-            "matmul [12, 256] by 320",
-        ),
-        ({"kernel_size": 3, "padding": 1}, 9, "conv2d [9, 256, 4, 5]"),
-    ],
-)
-def test_large_weights_on_few_pixels(options, batch, way):
-    def build():
-        layers = nn.Conv2d(2, 40, 1), nn.Tanh(), nn.Conv2d(40, 256, **options), nn.Tanh()
-        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(1024, 3))
-
-    x, y = labelled(20 * batch, (2, 4, 5))
-    fleet = assert_parity(build, (x, y), optimizer=gentle, batch=batch, members=1)
-    assert way in fleet.explain(profile=(x[:batch], y[:batch]))

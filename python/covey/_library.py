@@ -142,7 +142,7 @@ class State(Structure):
 
 
 class ProfileEntry(Structure):
-    _fields_ = (("name", ctypes.c_char * 96), ("flops", c_int64), ("seconds", c_double))
+    _fields_ = (("name", ctypes.c_char * 128), ("flops", c_int64), ("seconds", c_double))
 
 
 class Task(Structure):

@@ -53,6 +53,7 @@ bool lower_depthwise(lowering *l, group *g, const convolution *v)
 {
     if (v->depth > 1 || v->rows > 1)
         return false;
+    l->method = "depthwise";
     int64_t taps = v->kernel[0] * v->kernel[1], batch = v->to.batch, pixel = v->to.pixel;
     depthwise d = {*v, {.storage = add_workspace(l->s, g, (taps + 1) * pixel)}};
     d.v.kernels = l->kernels;
@@ -138,6 +139,7 @@ bool lower_depthwise_gradient(lowering *l, group *g, const conv_gradient *v)
 {
     if (v->inputs > 1 || v->outputs > 1)
         return false;
+    l->method = "depthwise";
     depthwise_gradient d = {l->kernels,
                             *v,
                             {.storage = add_workspace(l->s, g, v->size * v->x.batch)},

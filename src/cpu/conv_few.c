@@ -90,6 +90,7 @@ bool lower_few_samples(lowering *l, group *g, const convolution *v)
 {
     if (!runs_along_channels(node_of(l->s->graph, g->nodes[0])))
         return false;
+    l->method = "along channels";
     int64_t stride = v->options.stride[1];
     few_samples f = {*v, *v->to.place, v->backward ? stride : 1, v->backward ? 1 : stride};
     f.v.kernels = kernels_for(l->kernels, v->rows);

@@ -66,6 +66,11 @@ static bool choose_tiling(tiling *t, const covey_conv *o, const int64_t *kernel,
     return t->work * LEAST_GAIN < (double)(down * across) * (double)(from->channels * to->pixel);
 }
 
+static const char *name_of(const tiling *t)
+{
+    return t->side == 2 ? "Winograd 2" : "Winograd 4";
+}
+
 static corner corner_of(const tiling *t, int64_t index, int64_t batch)
 {
     int64_t tile = index / t->pieces_per_tile, sample = index % t->pieces_per_tile * SAMPLES;
@@ -214,6 +219,7 @@ bool lower_winograd(lowering *l, group *g, const convolution *v)
     winograd w = {.v = *v};
     if (!choose_tiling(&w.t, &v->options, v->kernel, &v->from, &v->to, v->backward))
         return false;
+    l->method = name_of(&w.t);
     for (int axis = 0; axis < 2; axis++)
         w.padding[axis] = v->backward ? 2 - v->options.padding[axis] : v->options.padding[axis];
     w.multiplying = kernels_for(l->kernels, w.t.width);
@@ -323,6 +329,7 @@ bool lower_winograd_gradient(lowering *l, group *g, const conv_gradient *v)
     winograd_gradient w = {l->kernels, .v = *v};
     if (!choose_tiling(&w.t, &v->options, v->kernel, &v->x, &v->dy, true))
         return false;
+    l->method = name_of(&w.t);
     int64_t gradient_size = point_size(w.t.width * v->outputs);
     w.bands = parts_for(w.t.work, min64(MOST_BANDS, w.t.rounds));
     w.sums = point_size(max64(v->x.pixel, v->dy.pixel));

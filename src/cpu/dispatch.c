@@ -37,7 +37,7 @@ covey_status select_kernels(const cpu_kernels **kernels)
     if (*table)
         return COVEY_OK;
     char names[64] = "", *end = names;
-    for (table = supported_kernels(); !(*table)->reference; table++)
+    for (table = supported_kernels(); *table && !(*table)->reference; table++)
         end = stpcpy(stpcpy(end, (*table)->name), ", ");
     return FAIL(COVEY_INVALID,
                 "COVEY_KERNELS is \"%.40s\"; this processor runs %sor else reference", wanted,

@@ -6,7 +6,7 @@ void *add_pass(lowering *l, pass_function run, size_t argument_size, int64_t par
 {
     void *arguments = graph_allocate(l->s->graph, 1, argument_size);
     if (arguments)
-        l->passes[l->count++] = (pass){run, arguments, (int)parts, work, l->current};
+        l->passes[l->count++] = (pass){run, arguments, (int)parts, work, l->current, l->method};
     return arguments;
 }
 
@@ -152,6 +152,7 @@ static void lower_group(lowering *l, group *g)
 {
     const node *head = head_of(l, g);
     l->current = g;
+    l->method = NULL;
     if (!l->kernels->reference) {
         if (is_loop(head)) {
             lower_loop(l, g);

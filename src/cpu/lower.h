@@ -15,6 +15,7 @@ typedef struct pass {
     int parts;
     double work; /* in multiply-adds, or the time of so many */
     const group *source;
+    const char *method; /* for a profile, where an op has several; or NULL */
 } pass;
 
 typedef struct lowering {
@@ -23,6 +24,7 @@ typedef struct lowering {
     pass *passes;
     int count;
     const group *current;
+    const char *method;
 } lowering;
 
 enum {

@@ -140,6 +140,6 @@ void update_member(const covey_task *task, int64_t step, const call *c, team *t,
         double work = (double)planned->size * UPDATE_WORK;
         parameter_update p = {plan->kernels, planned, state, &u,
                               parts_for(work, ceil_div(planned->size, SLICE_UNIT))};
-        team_run(t, own, &(pass){run_update, &p, p.parts, work, NULL}, c);
+        team_run(t, own, &(pass){run_update, &p, p.parts, work, .source = NULL}, c);
     }
 }

@@ -34,8 +34,9 @@ static int64_t multiply_adds(const covey_graph *graph, const node *n)
 }
 
 /* Such as "conv, relu [32, 6, 28, 28]". A product's depth follows its shape. */
-static void name_entry(covey_profile_entry *entry, const covey_graph *graph, const group *g)
+static void name_entry(covey_profile_entry *entry, const covey_graph *graph, const pass *p)
 {
+    const group *g = p->source;
     enum { OPS_LENGTH = 48 };
     char ops[OPS_LENGTH + sizeof ", ..."] = "", *end = ops, depth[32] = "";
     for (int at = 0; at < g->count; at++) {
@@ -47,10 +48,11 @@ static void name_entry(covey_profile_entry *entry, const covey_graph *graph, con
     }
     const node *head = node_of(graph, g->nodes[0]);
     if (multiply_adds(graph, head))
-        snprintf(depth, sizeof depth, " by %lld",
-                 (long long)(multiply_adds(graph, head) / shape_size(&head->shape)));
-    snprintf(entry->name, sizeof entry->name, "%.53s %.30s%.11s", ops,
-             SHOW(loop_shape(graph, head)), depth);
+        snprintf(depth, sizeof depth, " by %lld%s%s",
+                 (long long)(multiply_adds(graph, head) / shape_size(&head->shape)),
+                 p->method ? ", " : "", p->method ? p->method : "");
+    snprintf(entry->name, sizeof entry->name, "%.53s %.40s%s", ops, SHOW(loop_shape(graph, head)),
+             depth);
 }
 
 void open_profile(const covey_task *task)
@@ -65,7 +67,7 @@ void open_profile(const covey_task *task)
         const node *head = node_of(plan->graph, p->source->nodes[0]);
         *entry =
             (covey_profile_entry){.flops = is_first ? 2 * multiply_adds(plan->graph, head) : 0};
-        name_entry(entry, plan->graph, p->source);
+        name_entry(entry, plan->graph, p);
     }
     *entry = (covey_profile_entry){.name = "the update"};
 }

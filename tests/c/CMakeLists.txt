@@ -8,12 +8,18 @@ target_link_options(harness PUBLIC
   "LINKER:--wrap=calloc,--wrap=malloc,--wrap=aligned_alloc,--wrap=pthread_create")
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+if(CMAKE_CROSSCOMPILING)
+  set(tests test_batch.c test_kernels.c test_ops.c) # those that depend on the processor
+endif()
 foreach(source ${tests})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE harness covey_objects)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
 target_link_libraries(test_placement PRIVATE command_parts)
 target_link_libraries(test_population PRIVATE command_parts)
 

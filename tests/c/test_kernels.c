@@ -140,9 +140,25 @@ static void optimizers_match_the_reference(void **state)
                                                   .momentum = flags & 4});
 }
 
+static void the_processors_widest_kernels_come_first(void **state)
+{
+    (void)state;
+#if defined __aarch64__
+    const char *widest = "neon";
+#elif defined __x86_64__
+    const char *widest = __builtin_cpu_supports("avx512dq") ? "avx512"
+                         : __builtin_cpu_supports("avx2")   ? "avx2"
+                                                            : "portable";
+#else
+    const char *widest = "portable";
+#endif
+    assert_string_equal(supported_kernels()[0]->name, widest);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_processors_widest_kernels_come_first),
         cmocka_unit_test(maps_match_their_scalar_functions),
         cmocka_unit_test(every_matrix_tile_writes_its_own_elements_only),
         cmocka_unit_test(optimizers_match_the_reference),

@@ -43,7 +43,7 @@ static void helpers_run_parts_and_each_part_runs_once(void **state)
     for (int parts = 2; parts <= MAX_PARTS; parts++) {
         atomic_int runs[MAX_PARTS] = {0}, helped = 0;
         tally t = {runs, &helped, pthread_self()};
-        team_run(&crew, &offers[1], &(pass){count_parts, &t, parts, 1, NULL}, NULL);
+        team_run(&crew, &offers[1], &(pass){count_parts, &t, parts, 1, .source = NULL}, NULL);
         for (int part = 0; part < MAX_PARTS; part++)
             assert_int_equal(runs[part], part < parts);
     }
