@@ -261,6 +261,9 @@ typedef struct covey_plan_options {
     int output_count;
     bool checks_only; /* only check labels and targets: vets a data set before training on it */
     bool for_gpu;     /* its tasks run on GPUs. Making it needs none */
+    /* Its tasks use SGD, so a convolution's gradients may take Winograd's method. That leaves
+     * rounding noise in place of zeros, which other optimizers would scale up to whole steps. */
+    bool sgd_only;
 } covey_plan_options;
 
 typedef struct covey_plan_info {

@@ -1,10 +1,11 @@
 """Each way of computing a convolution is taken where it should be, is right, and repeats."""
 
 import pytest
+import torch
 from torch import nn
 
 from covey import _profile
-from parity import assert_parity, labelled, make_fleet, same_bits, sgd
+from parity import RULE, assert_parity, labelled, make_fleet, same_bits, sgd
 
 SAME = {"kernel_size": 3, "padding": 1}
 AWKWARD = {"kernel_size": (2, 4), "stride": (2, 3), "padding": (1, 2), "dilation": (2, 1)}
@@ -36,7 +37,8 @@ AWKWARD = {"kernel_size": (2, 4), "stride": (2, 3), "padding": (1, 2), "dilation
 )
 def test_a_way(channels, options, batch, side, ways, monkeypatch):
     def build():
-        layers = nn.Conv2d(2, channels[0], 1), nn.Tanh(), nn.Conv2d(*channels, **options), nn.Tanh()
+        first = nn.Conv2d(2, channels[0], 1), nn.Tanh()
+        layers = *first, nn.Conv2d(*channels, **options), nn.BatchNorm2d(channels[1]), nn.Tanh()
         pooling = nn.AdaptiveAvgPool2d(2), nn.Flatten()
         return nn.Sequential(*layers, *pooling, nn.Linear(4 * channels[1], 3))
 
@@ -51,3 +53,27 @@ def test_a_way(channels, options, batch, side, ways, monkeypatch):
     for fleet, _, _ in (alone, helped):
         fleet.fit((x[: 4 * batch], y[: 4 * batch]), batch_size=batch)
     assert same_bits(alone[1][0], helped[1][0])
+
+
+def classifier(*layers):
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 64, 3))
+
+
+def test_a_gradient_of_exactly_zero_stays_so_under_adam():
+    x, y = labelled(32, (32, 8, 8))
+    assert_parity(
+        lambda: classifier(nn.Conv2d(32, 32, bias=False, **SAME), nn.ReLU()),
+        ((x > 3).float() * 100, y),
+        optimizer=lambda model: torch.optim.Adam(model.parameters()),
+        batch=32,
+        rule=RULE[:1],
+    )
+
+
+def test_a_result_of_exactly_zero_keeps_its_relu_shut():
+    def build():
+        identity = nn.Conv2d(32, 32, bias=False, **SAME)
+        nn.init.dirac_(identity.weight)
+        return classifier(nn.ReLU(), identity, nn.ReLU())
+
+    assert_parity(build, labelled(32, (32, 8, 8)), batch=32, rule=RULE[:1])

@@ -293,17 +293,18 @@ class Slow(Rows):
 @pytest.mark.parametrize("is_loader", [False, True])
 def test_reading_overlaps_training_unless_it_can_see_a_member(is_loader):
     data, results = labelled(48), []
-    for sees_a_member in (False, True):
+    for view in (None, lambda w: w, lambda w: w.detach()[1:], lambda w: w.detach().numpy()[1:]):
         fleet, models, _ = make_fleet()
         rows = Slow(*data)
-        rows.teacher = models[1][0].weight if sees_a_member else None
+        rows.teacher = view and view(models[1][0].weight)
+        rows.others = torch.eye(2).to_sparse(), dict.fromkeys(range(300_000))
         if is_loader:
             fleet.fit(DataLoader(rows, 4))
         else:
             fleet.fit(rows, batch_size=4, shuffle=False)
-        assert any(rows.overlapped) != sees_a_member
+        assert any(rows.overlapped) == (view is None)
         results.append(models)
-    assert all(map(same_bits, *results))
+    assert all(map(same_bits, *results[:2]))
 
 
 def test_an_error_in_reading_ahead_lets_the_steps_before_it_finish():

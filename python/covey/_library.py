@@ -82,7 +82,7 @@ class PlanOptions(Structure):
         ("loss", c_int),
         ("outputs", POINTER(c_int)),
         ("output_count", c_int),
-        *_fields(c_bool, "checks_only for_gpu"),
+        *_fields(c_bool, "checks_only for_gpu sgd_only"),
     )
 
 

@@ -17,14 +17,19 @@ _POLL_SECONDS = 0.05
 
 class Plan:
     def __init__(
-        self, graph: Graph, loss: Value | None, outputs: Sequence[Value], for_gpu: bool = False
+        self,
+        graph: Graph,
+        loss: Value | None,
+        outputs: Sequence[Value],
+        for_gpu: bool = False,
+        sgd_only: bool = False,
     ) -> None:
         ids = array(ctypes.c_int, [value.id for value in outputs])
         self.handle = ctypes.c_void_p()
         status = lib.covey_plan_create(
             ctypes.byref(self.handle),
             graph.handle,
-            PlanOptions(loss.id if loss else 0, ids, len(ids), for_gpu=for_gpu),
+            PlanOptions(loss.id if loss else 0, ids, len(ids), for_gpu=for_gpu, sgd_only=sgd_only),
         )
         if status == Status.INVALID and not last_error().startswith("COVEY_KERNELS"):
             raise Unsupported(last_error())

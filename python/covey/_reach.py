@@ -1,15 +1,20 @@
 """Whether code that runs ahead of the members could change what their steps will see."""
 
+import bisect
+import contextlib
 import gc
 import types
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from covey._code import is_library
 from covey._snapshot import Snapshot
+
+_LONGEST = 10_000  # a longer list or dict is taken to hold data
 
 
 class Reach(Snapshot):
@@ -26,16 +31,33 @@ class Reach(Snapshot):
     def _add_array(self, values: Any) -> None:
         """Its contents do not matter here, and may be the whole data set."""
 
+    def _add_tensor(self, tensor: Tensor) -> None:
+        self.tensors.append(tensor)
+
     def _add_collection(self, values: Any) -> None:
-        """Likewise, a long list is taken to hold data."""
-        if len(values) <= 10_000:
+        if len(values) <= _LONGEST:
             super()._add_collection(values)
+
+    def _add_mapping(self, mapping: Any) -> None:
+        if len(mapping) <= _LONGEST:
+            super()._add_mapping(mapping)
+
+    def _shares_memory(self, snapshots: Sequence[Snapshot]) -> bool:
+        """As the entries of a state_dict do with its model, and their NumPy views."""
+        starts = [start for start, _ in _extents(self.tensors)]
+        starts += [value.ctypes.data for value in self.objects if isinstance(value, np.ndarray)]
+        starts.sort()
+        return any(
+            bisect.bisect_left(starts, start) < bisect.bisect_left(starts, end)
+            for snapshot in snapshots
+            for start, end in _extents(snapshot.tensors)
+        )
 
     def holds_a_module(self) -> bool:
         return any(isinstance(value, nn.Module) for value in self.objects)
 
-    def may_change(self, snapshots: Iterable[Snapshot]) -> bool:
-        if self.rebinds or self.optimizers or self.is_incomplete:
+    def may_change(self, snapshots: Sequence[Snapshot]) -> bool:
+        if self.rebinds or self.optimizers or self.is_incomplete or self._shares_memory(snapshots):
             return True
         changeable = {id(value) for value in self.objects if _is_changeable(value)}
         return any(not changeable.isdisjoint(map(id, other.objects)) for other in snapshots)
@@ -51,6 +73,13 @@ class LoadingReach(Reach):
     def _add_hidden(self, value: Any) -> None:
         self._add_opaque(value)
         super()._add_hidden(value)
+
+
+def _extents(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError, ValueError):  # a sparse or lazy one has no storage
+            storage = tensor.untyped_storage()
+            yield storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
 def _is_changeable(value: Any) -> bool:

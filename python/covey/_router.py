@@ -53,7 +53,7 @@ class Compiled:
 class Traced:
     trace: Trace
     snapshot: Snapshot  # keeps alive the objects whose ids are in the key
-    compiled: Compiled | None = None
+    compiled: dict[bool, Compiled] = field(default_factory=dict)  # by whether it is for SGD only
 
 
 class Router:
@@ -232,15 +232,17 @@ class Router:
 
     def _checked_plan(self, member: Member, block: Block, traced: Traced, gpu: int | None) -> Plan:
         trace = traced.trace
-        if traced.compiled is None:
+        sgd_only = gpu is None and bool(trace.loss) and type(member.optimizer) is torch.optim.SGD
+        if sgd_only not in traced.compiled:
             outputs = [output.value for output in trace.outputs if output.value]
             key = (*trace.graph.calls, trace.loss and trace.loss.id, *(v.id for v in outputs))
+            options = gpu is not None, sgd_only
             with blaming(member, block, sparing=Unsupported):
-                traced.compiled = self.engine.plans.get(
-                    (*key, gpu is None),
-                    lambda: Compiled(Plan(trace.graph, trace.loss, outputs, gpu is not None)),
+                traced.compiled[sgd_only] = self.engine.plans.get(
+                    (*key, options),
+                    lambda: Compiled(Plan(trace.graph, trace.loss, outputs, *options)),
                 )
-        plan, verdicts = traced.compiled.plan, traced.compiled.verdicts
+        plan, verdicts = traced.compiled[sgd_only].plan, traced.compiled[sgd_only].verdicts
         kinds = (
             type(member.model),
             type(member.loss),

@@ -165,14 +165,16 @@ class Batches(Source):
     def outline(self) -> str:
         return f"{type(self._data).__name__} of {self._length()}"
 
-    def inspect(self, members: Sequence[Member]) -> None:
+    def inspect(self, members: Sequence[Member], trains: bool) -> None:
         """A generator may well set a rate or a loss's weight; then it is not read ahead."""
         if not isinstance(self._data, list | tuple):
-            snapshots = [snapshot_of(member, Purpose.TRAIN) for member in members]
-            self.overlaps = not LoadingReach(self._data).may_change(snapshots)
             # A DataLoader itself reads ahead, as it would of a Dataset.
-            if type(self._data) is not DataLoader and not isinstance(self, Samples):
-                self.interferes = Reach(self._data).may_change(snapshots)
+            is_read_ahead = type(self._data) is DataLoader or isinstance(self, Samples)
+            if is_read_ahead and not trains:
+                return
+            snapshots = [snapshot_of(member, Purpose.TRAIN) for member in members]
+            self.interferes = not is_read_ahead and Reach(self._data).may_change(snapshots)
+            self.overlaps = trains and not LoadingReach(self._data).may_change(snapshots)
         elif self._data and self.readers[0].member.forward is None:
             last = self._flatten(self._data[0])[0][-1:]
             if _is_column(self._data[0]) or (last and not getattr(last[0], "ndim", 0)):
@@ -384,7 +386,7 @@ class Sources:
             source.readers.append(replace(reader, shuffle=False) if in_order else reader)
         for source in opened.values():
             if isinstance(source, Batches):
-                source.inspect(members)
+                source.inspect(members, trains=not in_order)
         return cls(list(opened.values()))
 
     @classmethod

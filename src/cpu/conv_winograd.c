@@ -2,8 +2,10 @@
  * is transformed into points, each point is one matrix product, and the points are transformed
  * back. With the batch innermost, the transforms are element-wise.
  *
- * Tiles of 4 x 4 save a factor of 4 and lose about a digit, which would put ReLUs on the wrong side
- * of zero more often. So only gradients take them. Tiles of 2 x 2 save 2.25 and lose nothing. */
+ * Its error is small beside a tile's largest values, but it leaves noise where the direct sum is
+ * exactly zero. So it is used only where a zero means nothing: for a result that is centred at
+ * once, and for gradients on their way to SGD. Tiles of 4 x 4 save a factor of 4 where 2 x 2 save
+ * 2.25, and lose a digit, which would flip more ReLUs. So only gradients take them. */
 #include "cpu/conv.h"
 
 #include <string.h>
@@ -52,13 +54,39 @@ static tiling tile_with(int side, const image *result, int64_t inputs)
     return t;
 }
 
-/* False if the direct way is about as fast. It skips the padding. */
-static bool choose_tiling(tiling *t, const covey_conv *o, const int64_t *kernel, const image *from,
-                          const image *to, bool is_gradient)
+/* Whether it is only summed, and has something subtracted from it, as in a batch norm. */
+static bool is_centred(const schedule *s, const node *n)
 {
+    bool is_summed = false;
+    for (int i = 0; i < s->result_count; i++)
+        if (node_of(s->graph, s->results[i])->place.storage == n->id)
+            return false;
+    for (int at = 0; at < s->order_count; at++) {
+        const node *reader = node_of(s->graph, s->order[at]);
+        for (int i = 0; i < reader->input_count && is_computed(reader); i++) {
+            if (input_of(s->graph, reader, i)->place.storage != n->id)
+                continue;
+            if (reader->op->kind == KIND_REDUCTION && reader->attr.function == COVEY_ADD)
+                is_summed = true;
+            else if (reader->op != &elementwise_ops[COVEY_SUB] || i > 0)
+                return false;
+        }
+    }
+    return is_summed;
+}
+
+/* False if it must not be used, or the direct way, which skips the padding, is about as fast. */
+static bool choose_tiling(tiling *t, const schedule *s, const group *g, const int64_t *kernel,
+                          const image *from, const image *to)
+{
+    const node *n = node_of(s->graph, g->nodes[0]);
+    const covey_conv *o = &n->attr.conv;
     for (int axis = 0; axis < 2; axis++)
         if (kernel[axis] != 3 || o->stride[axis] != 1 || o->dilation[axis] != 1 || o->groups != 1)
             return false;
+    bool is_gradient = n->id >= s->first_gradient;
+    if (!(is_gradient ? s->sgd_only : is_centred(s, n)))
+        return false;
     const tiling small = tile_with(2, to, from->channels), large = tile_with(4, to, from->channels);
     *t = is_gradient && large.work < small.work ? large : small;
     int64_t down = min64(3 * min64(from->height, to->height), from->height + 2 * to->height - 2);
@@ -158,8 +186,7 @@ static void transform_result(const winograd *w, const call *c, corner at, const 
                    .length = at.samples,
                    .from_run = t->width,
                    .to_run = v->to.batch,
-                   .run_bias = v->bias ? address(c, &v->bias->place) : NULL,
-                   .relu = v->relu};
+                   .run_bias = v->bias ? address(c, &v->bias->place) : NULL};
     for (int point = 0; point < t->points; point++)
         x.from[point] = results + point * point_size(v->rows * t->width);
     for (int pixel = 0; pixel < t->side * t->side; pixel++) {
@@ -217,7 +244,7 @@ static void run_winograd(const void *arguments, const call *c, int first, int en
 bool lower_winograd(lowering *l, group *g, const convolution *v)
 {
     winograd w = {.v = *v};
-    if (!choose_tiling(&w.t, &v->options, v->kernel, &v->from, &v->to, v->backward))
+    if (!choose_tiling(&w.t, l->s, g, v->kernel, &v->from, &v->to))
         return false;
     l->method = name_of(&w.t);
     for (int axis = 0; axis < 2; axis++)
@@ -327,7 +354,7 @@ static void run_winograd_gradient(const void *arguments, const call *c, int firs
 bool lower_winograd_gradient(lowering *l, group *g, const conv_gradient *v)
 {
     winograd_gradient w = {l->kernels, .v = *v};
-    if (!choose_tiling(&w.t, &v->options, v->kernel, &v->x, &v->dy, true))
+    if (!choose_tiling(&w.t, l->s, g, v->kernel, &v->x, &v->dy))
         return false;
     l->method = name_of(&w.t);
     int64_t gradient_size = point_size(w.t.width * v->outputs);

@@ -112,7 +112,6 @@ typedef struct transform {
 
     /* For TO_RESULT, as in a product. */
     const float *run_bias;
-    bool relu;
     const float *gates[MAX_POINTS];
 } transform;
 

@@ -57,6 +57,9 @@ covey_status check_optimizers(const covey_task *task)
             const covey_optimizer *o = &task->optimizers[row * task->group_count + s->group];
             if (bad_setting(o))
                 return FAIL(COVEY_INVALID, "group %d has %s", s->group, bad_setting(o));
+            if (task->plan->sgd_only && o->algorithm != COVEY_SGD)
+                return FAIL(COVEY_INVALID, "group %d is not SGD, and its plan is sgd_only",
+                            s->group);
             if (missing_memory(o, s))
                 return FAIL(COVEY_INVALID, "state %d needs `%s` for its optimizer", i,
                             missing_memory(o, s));

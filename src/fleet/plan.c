@@ -105,7 +105,9 @@ static covey_plan *compile(covey_graph *graph, const cpu_kernels *kernels,
     schedule s = {.graph = graph,
                   .plain = kernels->reference && !options->for_gpu,
                   .checks_only = options->checks_only,
-                  .for_gpu = options->for_gpu};
+                  .for_gpu = options->for_gpu,
+                  .sgd_only = options->sgd_only,
+                  .first_gradient = graph->count};
     lowering l = {.s = &s, .kernels = kernels};
     result_list list;
     check_options(graph, options);
@@ -125,6 +127,7 @@ static covey_plan *compile(covey_graph *graph, const cpu_kernels *kernels,
                          .kernels = kernels,
                          .passes = l.passes,
                          .pass_count = l.count,
+                         .sgd_only = options->sgd_only,
                          .output_count = options->output_count};
     record(plan, &s, &list);
     if (graph->status == COVEY_OK && s.for_gpu)

@@ -33,6 +33,7 @@ struct covey_plan {
     int pass_count, binding_count, output_count;
     int64_t arena_size, batch_size; /* in floats */
     double work;
+    bool sgd_only;
     bool divisible; /* whether other threads can help with a step */
 };
 

@@ -21,6 +21,9 @@ typedef struct schedule {
     bool checks_only;
     bool for_gpu; /* its kernels take any strides, and every copy is a launch */
 
+    bool sgd_only;
+    covey_value first_gradient; /* earlier nodes are the forward pass */
+
     /* What must be readable after the last kernel. Layout makes each one row-major, in the arena.
      * Entries may be COVEY_NONE. */
     covey_value *results;

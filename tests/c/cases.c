@@ -346,7 +346,7 @@ static void conv_depthwise(model *m)
     make_exact(m);
 }
 
-/* Wide enough for Winograd's method. Its forward transforms only halve, so they are exact too. */
+/* Wide enough for Winograd's method, and used as that needs. */
 static void conv_winograd(model *m)
 {
     int64_t channels = random_int(24, 34);
@@ -356,8 +356,8 @@ static void conv_winograd(model *m)
     covey_value kernel = weights(m, SHAPE(random_int(24, 34), channels, 3, 3));
     covey_value bias = coin() ? weights(m, SHAPE(shape_of(m->graph, kernel)->dims[0])) : 0;
     x = covey_conv2d(m->graph, covey_unary(m->graph, COVEY_RELU, x), kernel, bias, options);
-    model_finish(m, coin() ? covey_unary(m->graph, COVEY_RELU, x) : x);
-    make_exact(m);
+    model_finish(m, covey_binary(m->graph, COVEY_SUB, x, covey_reduce(m->graph, COVEY_MEAN, x, 2)));
+    m->sgd_only = true;
 }
 
 static void conv_chain(model *m)

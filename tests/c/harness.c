@@ -139,7 +139,8 @@ covey_plan *model_compile(const model *m, const char *kernels)
 {
     setenv("COVEY_KERNELS", kernels, 1);
     covey_plan *plan;
-    covey_plan_options options = {.loss = m->loss, .outputs = &m->output, .output_count = 1};
+    covey_plan_options options = {
+        .loss = m->loss, .outputs = &m->output, .output_count = 1, .sgd_only = m->sgd_only};
     if (covey_plan_create(&plan, m->graph, options) != COVEY_OK)
         fail_msg("%s", covey_last_error());
     unsetenv("COVEY_KERNELS");

@@ -34,6 +34,7 @@ typedef struct model {
     covey_column columns[MAX_COLUMNS];
     covey_feed feed;
     int state_count;
+    bool sgd_only;
 } model;
 
 void model_open(model *m);

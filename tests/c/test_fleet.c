@@ -263,6 +263,22 @@ static void bad_tasks_stop_the_run_before_it_starts(void **state)
         trainee_close(&pair[m]);
 }
 
+static void a_plan_for_sgd_refuses_other_optimizers(void **state)
+{
+    (void)state;
+    model m;
+    trainee t;
+    build_case(&m, &test_cases[0], 0);
+    m.sgd_only = true;
+    covey_plan *for_sgd = model_compile(&m, "");
+    trainee_open(&t, &m, for_sgd, 1);
+    t.optimizer = (covey_optimizer){.algorithm = COVEY_RMSPROP, .eps = 1e-8, .decay = 0.9};
+    expect_error(run_trainees(&t, 1, 1), COVEY_INVALID, "its plan is sgd_only");
+    trainee_close(&t);
+    covey_plan_destroy(for_sgd);
+    model_close(&m);
+}
+
 static void a_plan_that_cannot_fit_is_refused(void **state)
 {
     (void)state;
@@ -345,6 +361,7 @@ int main(void)
         cmocka_unit_test(a_cancelled_member_has_taken_whole_steps),
         cmocka_unit_test(a_bad_label_fails_its_step_before_it_changes_anything),
         cmocka_unit_test(bad_tasks_stop_the_run_before_it_starts),
+        cmocka_unit_test(a_plan_for_sgd_refuses_other_optimizers),
         cmocka_unit_test(a_plan_that_cannot_fit_is_refused),
         cmocka_unit_test(steps_allocate_nothing),
         cmocka_unit_test(every_allocation_and_thread_may_fail),

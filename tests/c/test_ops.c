@@ -14,7 +14,7 @@ static int seed_count(void)
 static void take_one_step(trainee *t, const model *m, const covey_plan *plan)
 {
     trainee_open(t, m, plan, 1);
-    t->optimizer.lr = 0;
+    t->optimizer = (covey_optimizer){.algorithm = COVEY_SGD, .lr = 0};
     assert_int_equal(run_trainees(t, 1, 2), COVEY_OK);
 }
 

@@ -67,7 +67,7 @@ INLINE void transform_vector(const transform_kind kind, const int tile, const tr
                              int64_t from, int64_t to, vec bias, const int64_t n)
 {
     const int before = side_before(kind, tile), after = side_after(kind, tile);
-    const bool relu = t->relu, is_gated = t->gates[0];
+    const bool is_gated = t->gates[0];
     vec half[6][6];
     UNROLL
     for (int column = 0; column < before; column++) {
@@ -85,7 +85,7 @@ INLINE void transform_vector(const transform_kind kind, const int tile, const tr
         for (int column = 0; column < after; column++) {
             vec x = mixed(kind, tile, column, half[row]);
             if (kind == TO_RESULT) {
-                x = relu ? vec_relu(x + bias) : x + bias;
+                x += bias;
                 x = is_gated ? vec_gate(x, load_n(t->gates[row * after + column] + to, n)) : x;
             }
             store_n(t->to[row * after + column] + to, x, n);
