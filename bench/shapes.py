@@ -1,4 +1,4 @@
-"""Shapes that the kernels were not tuned on, for the sweep. Their data is noise."""
+"""Shapes other than the workloads', for the sweep. Their data is noise."""
 
 from collections.abc import Callable
 from itertools import pairwise

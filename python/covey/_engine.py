@@ -10,7 +10,7 @@ from covey import _router
 from covey._member import Member, Purpose
 from covey._plan import Threads
 from covey._recent import Recent
-from covey._rounds import ReadAhead, Round
+from covey._rounds import ReadAhead, Round, Stretch
 from covey._router import Compiled, Router, Traced
 from covey._sources import Sources
 from covey._traffic import Traffic
@@ -77,16 +77,30 @@ class Engine:
     def _routers_for(self, purposes: Container[Purpose]) -> list[Router]:
         return [router for router in self._routers.entries.values() if router.purpose in purposes]
 
-    @contextlib.contextmanager
-    def limiting_pytorch(self) -> Iterator[None]:
-        threads, limit = torch.get_num_threads(), self.threads.limit
-        try:
-            if limit is not None and limit < threads:
-                torch.set_num_threads(limit)
-            yield
-        finally:
-            if torch.get_num_threads() != threads:
-                torch.set_num_threads(threads)
+    def limiting_pytorch(self) -> contextlib.AbstractContextManager[None]:
+        return _on_threads(self.threads.limit)
+
+
+@contextlib.contextmanager
+def _on_threads(limit: int | None) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    try:
+        if limit is not None and limit < threads:
+            torch.set_num_threads(limit)
+        yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
+def _read_on_one_thread(stretches: Iterator[Stretch]) -> Iterator[Stretch]:
+    """PyTorch's other threads would spin on the cores that train."""
+    while True:
+        with _on_threads(1):
+            stretch = next(stretches, None)
+        if stretch is None:
+            return
+        yield stretch
 
 
 class Routing:
@@ -127,7 +141,8 @@ class Routing:
 
     def rounds(self, sources: Sources) -> Iterator[tuple[Router, Round]]:
         """One epoch, each stretch of it checked and routed before any of its rounds is given."""
-        is_first, stretches = True, ReadAhead(sources.epoch())
+        is_first, epoch = True, sources.epoch()
+        stretches = ReadAhead(_read_on_one_thread(epoch) if sources.overlaps else epoch)
         self._ahead = stretches if sources.overlaps else None
         for stretch in stretches:
             if sources.interferes or (sources.rereads and is_first):
