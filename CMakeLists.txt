@@ -31,6 +31,11 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER sources EXCLUDE REGEX "/src/(cli|jobs|population)/([a-z_]+/)?[a-z_]+\\.c$")
 set_source_files_properties(src/cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
 set_source_files_properties(src/cpu/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512dq;-mfma")
+if(COVEY_SANITIZE MATCHES fuzzer)
+  # No parser reaches the kernels, and clang takes a quarter of an hour to instrument them.
+  set_property(SOURCE src/cpu/avx2.c src/cpu/avx512.c src/cpu/neon.c src/cpu/portable.c
+    APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all -O0)
+endif()
 if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(FILTER sources EXCLUDE REGEX "/avx(2|512)\\.c$")
 endif()

@@ -53,7 +53,7 @@ def odd_convolutions() -> nn.Module:
 
 
 def wide_convolutions() -> nn.Module:
-    """5.9 million parameters."""
+    """6.2 million parameters."""
     widths = pairwise([3, 128, 256, 512, 512])
     layers = [x for pair in widths for x in (conv_norm(*pair, 3), nn.ReLU(), nn.MaxPool2d(2))]
     return classifier(512, *layers, conv_norm(512, 512, 3))

@@ -5,19 +5,18 @@
 
 /* 6 x 2 sums, 2 vectors of B and 1 of A take 15 of 16 registers. With 32, more rows than 8 would
  * run out of registers for their addresses. */
+/* clang-format off */
+#define FOR_SIX(X, ...)                                                                            \
+    X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__)                                          \
+    X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
 #if REGISTERS == 16
-#define FOR_HEIGHTS(X, ...)                                                                        \
-    X(1, __VA_ARGS__)                                                                              \
-    X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
+#define FOR_HEIGHTS FOR_SIX
 enum { TILE_ROWS = 6 };
 #else
-#define FOR_HEIGHTS(X, ...)                                                                        \
-    X(1, __VA_ARGS__)                                                                              \
-    X(2, __VA_ARGS__)                                                                              \
-    X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__) X(7, __VA_ARGS__)      \
-        X(8, __VA_ARGS__)
+#define FOR_HEIGHTS(X, ...) FOR_SIX(X, __VA_ARGS__) X(7, __VA_ARGS__) X(8, __VA_ARGS__)
 enum { TILE_ROWS = 8 };
 #endif
+/* clang-format on */
 enum { TILE_VECTORS = 2, PANEL_WIDTH = TILE_VECTORS * LANES };
 
 /* Runs a statement for each sum [i][j], with `n` its number of lanes. */

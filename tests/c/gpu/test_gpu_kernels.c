@@ -34,6 +34,7 @@ static void the_case_matches_the_reference(void **state)
     for (int seed = first; seed < first + setting("COVEY_TEST_GPU_SEEDS", 1); seed++) {
         model m;
         build_case(&m, c, seed);
+        m.sgd_only = false;
         covey_plan *reference = model_compile(&m, "reference"), *plan;
         covey_plan_options options = {m.loss, &m.output, 1, .for_gpu = true};
         assert_int_equal(plan_create(&plan, m.graph, options, (seed + (c - test_cases)) % 3 == 0),
