@@ -109,7 +109,8 @@ def test_steps_inference_and_pbt(gpu):
         assert len(history.lineage) == 2
         return losses, history.validation, fleet.predict(X, batch_size=8)
 
-    assert_like_the_cpu(use, gpu)
+    # Without batch norm, which over this many steps parts even the CPU's own kernels by 3e-5.
+    assert_like_the_cpu(use, gpu, lambda: perceptron(6, 3, nn.Dropout(0.2)))
 
 
 def test_results_repeat_whatever_the_company(gpu):
