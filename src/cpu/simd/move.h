@@ -27,6 +27,7 @@ INLINE void interleave_strip(float *out, int64_t out_stride, const float *const 
     for (int64_t i = 0; i < LANES; i++)
         strip[i] = rows[i < count ? i : 0] + offset;
     if (length >= LANES && count == LANES)
+        /* NOLINTNEXTLINE(bugprone-branch-clone): the same only with four lanes. */
         interleave_blocks(out, out_stride, strip, count, length, LANES);
     else if (length >= 4)
         interleave_blocks(out, out_stride, strip, count, length, 4);
