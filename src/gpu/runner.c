@@ -1,11 +1,11 @@
 #include "gpu/runner.h"
 
+#include "fleet/profile.h"
 #include "gpu/wave.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 enum {
     MOST_MEMBERS = 65535, /* along a grid's second axis */
@@ -80,23 +80,16 @@ static bool report(runner *r, const wave *w, bool is_kept)
     return has_more;
 }
 
-static double seconds_now(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
-
 static covey_status take_steps(runner *r, wave *w)
 {
     for (int64_t steps = FIRST_STEPS; !atomic_load(&r->fleet->cancelled);) {
-        double start = seconds_now();
+        double start = monotonic_seconds();
         for (int i = 0; i < w->squad_count; i++)
             TRY(squad_launch(&w->squads[i], &r->card, r->card.lanes[i % LANES], steps));
         TRY(wave_await(w));
         if (!report(r, w, true))
             break;
-        double fitting = (double)steps * REPORT_SECONDS / (seconds_now() - start + 1e-6);
+        double fitting = (double)steps * REPORT_SECONDS / (monotonic_seconds() - start + 1e-6);
         steps = clamp64((int64_t)fitting, 1, min64(MOST_STEPS, 16 * steps));
     }
     return COVEY_OK;
