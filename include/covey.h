@@ -36,7 +36,7 @@ typedef enum covey_status {
 /* Why this thread's latest failed call failed. Valid until its next failure. */
 COVEY_API const char *covey_last_error(void);
 
-/* Cores that the affinity mask and the cgroup quota allow; at least 1. */
+/* Cores that the affinity mask, the cgroup quota and, in a job, its share allow; at least 1. */
 COVEY_API int covey_available_cores(void);
 
 /* Bytes that can be allocated without swapping or passing a cgroup limit; INT64_MAX if unknown. */

@@ -49,7 +49,7 @@ def test_the_binding_matches_the_header(tmp_path):
 
 
 def test_only_the_public_names_are_exported():
-    fleets, jobs = "Fleet each", "Executor Failure JobsFailed job map share"
+    fleets, jobs = "Fleet each", "Executor Failure JobsFailed Ray Slurm job map share"
     spaces = "ASHA EarlyStopping PBT Stopped choice grid integer loguniform sample uniform"
     public = [name for name in dir(covey) if not name.startswith("_")]
     assert public == sorted(covey.__all__) == sorted(f"{fleets} {jobs} {spaces}".split())

@@ -1,5 +1,8 @@
 """Train many PyTorch models at once."""
 
+from covey import _joblib
+from covey._clusters.ray import Ray
+from covey._clusters.slurm import Slurm
 from covey._each import each
 from covey._fleet import Fleet
 from covey._jobs.executor import Executor
@@ -18,6 +21,8 @@ __all__ = [
     "Failure",
     "Fleet",
     "JobsFailed",
+    "Ray",
+    "Slurm",
     "Stopped",
     "choice",
     "each",
@@ -30,3 +35,5 @@ __all__ = [
     "share",
     "uniform",
 ]
+
+_joblib.register()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from covey._gpus import allowance
 from covey._library import lib
 
 T = TypeVar("T")
@@ -80,8 +81,9 @@ class CudaCard(Card):
         return torch.cuda.current_stream(self.device)
 
     def free_bytes(self) -> int:
-        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return torch.cuda.mem_get_info(self.device)[0] + cached
+        used = torch.cuda.memory_allocated(self.device)
+        cached = torch.cuda.memory_reserved(self.device) - used
+        return max(0, min(torch.cuda.mem_get_info(self.device)[0] + cached, allowance() - used))
 
     def speed(self) -> float:
         return float(torch.cuda.get_device_properties(self.device).multi_processor_count)

@@ -46,7 +46,7 @@ class Fleet:
             memory, or "cuda" for all visible GPUs. By default they stay where they are.
         engine: "native", "vmap" or "loop". "auto" takes "native" where that can run a member, and
             else the faster of the others. On a GPU, `covey doctor` must have passed it first.
-        cpus: the most threads to use. By default, all cores that the process may use.
+        cpus: the most threads to use. By default, all cores that the process may use, or its job's.
         seed: decides the batch order and dropout. By default it is drawn from PyTorch's generator.
 
     `loss`, `forward`, `schedule`, `clip_norm`, `devices` and `seed` also take `covey.each`.

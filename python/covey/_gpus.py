@@ -2,12 +2,16 @@
 
 import contextlib
 import ctypes
+import os
+import sys
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from covey._interrupt import Interrupts
 from covey._library import GpuInfo, check, last_error, lib
+
+_CONTEXT_BYTES = 512 << 20
 
 
 def count() -> tuple[int, str]:
@@ -26,7 +30,15 @@ def describe(gpu: int) -> GpuInfo:
 def free_bytes(gpu: int) -> int:
     found = ctypes.c_int64()
     check(lib.covey_gpu_free_memory(found, gpu))
-    return found.value
+    return min(found.value, allowance())
+
+
+def allowance() -> int:
+    """In a job that shares its card, what looks free may be reserved for the others."""
+    reserved = os.environ.get("COVEY_JOB_GPU_MEMORY", "")
+    if not reserved.isdecimal() or not int(reserved):
+        return sys.maxsize
+    return max(int(reserved) - _CONTEXT_BYTES, int(reserved) // 4)  # as the allocator is capped
 
 
 def refusal(gpu: int, needs_verdict: bool) -> str | None:

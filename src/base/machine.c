@@ -128,7 +128,9 @@ int covey_available_cores(void)
     cpu_set_t mask[8]; /* one set holds only 1,024 processors */
     int64_t cores = sched_getaffinity(0, sizeof mask, mask) == 0 ? CPU_COUNT_S(sizeof mask, mask)
                                                                  : sysconf(_SC_NPROCESSORS_ONLN);
-    return (int)clamp64(cores, 1, machine_core_quota(""));
+    const char *variable = getenv("COVEY_JOB_CPUS");
+    int64_t share = variable ? strtoll(variable, NULL, 10) : 0;
+    return (int)clamp64(share > 0 ? min64(share, cores) : cores, 1, machine_core_quota(""));
 }
 
 int64_t covey_available_memory(void)

@@ -15,7 +15,7 @@ enum { METRIC_COLUMN_LIMIT = 8 };
 
 void sheet_add_heading(sheet *s, const strings *metric_names)
 {
-    static const char *const headings[] = {"JOB", "STATE", "GPU", "TIME"};
+    static const char *const headings[] = {"JOB", "STATE", "NODE", "GPU", "TIME"};
     for (int i = 0; i < LENGTH(headings); i++)
         sheet_add(s, "%s", headings[i]);
     for (int i = 0; i < metric_names->count; i++)
@@ -38,6 +38,7 @@ void sheet_add_job(sheet *s, const strings *metric_names, const job_row *row)
 {
     sheet_add(s, "%" PRId64, row->id);
     sheet_add(s, "%s", row->state);
+    sheet_add(s, "%s", row->node);
     sheet_add(s, "%s", row->devices);
     sheet_add(s, "%s", row->seconds < 0 ? "" : duration_words(row->seconds).string);
     text value = {0};
@@ -137,7 +138,8 @@ enum {
     COMMAND,
     CONFIG,
     STARTED,
-    ENDED
+    ENDED,
+    NODE
 };
 
 static double seconds_of(const char *state, sqlite3_stmt *job)
@@ -160,6 +162,7 @@ static void add_json_job(text *to, const record *r, sqlite3_stmt *job, const job
     }
     json_member(to, "state", row->state);
     json_member(to, "message", row->message);
+    json_member(to, "node", row->node);
     json_member(to, "command", column_string(job, COMMAND));
     text_format(to, ", \"config\": %s, \"gpus\": [%s], \"seconds\": ", column_string(job, CONFIG),
                 row->devices);
@@ -189,7 +192,8 @@ covey_status print_jobs(record *r, bool as_json)
     sqlite3_stmt *job = database_query(
         &r->database,
         "SELECT id, position, seed, attempts, exit_code, signal, state, devices, label, message,"
-        " command, config, started, ended FROM jobs WHERE position IS NOT NULL ORDER BY position",
+        " command, config, started, ended, node FROM jobs WHERE position IS NOT NULL ORDER BY "
+        "position",
         NULL, 0);
     while (database_row(&r->database, job)) {
         int64_t id = sqlite3_column_int64(job, ID);
@@ -201,7 +205,8 @@ covey_status print_jobs(record *r, bool as_json)
                        column_string(job, LABEL),
                        column_string(job, MESSAGE),
                        seconds_of(state, job),
-                       field_of(&metrics)};
+                       field_of(&metrics),
+                       column_string(job, NODE)};
         if (as_json) {
             text_add_string(&out, out.length ? ",\n" : "\n");
             add_json_job(&out, r, job, &row);

@@ -9,6 +9,7 @@ typedef struct job_row {
     const char *state, *devices, *label, *message;
     double seconds; /* negative before it starts */
     field metrics;  /* names with their values in JSON */
+    const char *node;
 } job_row;
 
 /* `metric_names` gives the columns. */

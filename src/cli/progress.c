@@ -161,7 +161,7 @@ static void add_table(text *screen, const progress *p)
             sheet_add_heading(&jobs, &p->metric_names);
         sheet_add_job(&jobs, &p->metric_names,
                       &(job_row){job->id, "running", job->devices, p->labels.items[job->index], "",
-                                 floor(now() - job->started), field_of(&job->metrics)});
+                                 floor(now() - job->started), field_of(&job->metrics), ""});
     }
     sheet_finish(screen, &jobs, size.columns - 1);
     text line = {0};

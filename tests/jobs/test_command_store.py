@@ -134,9 +134,9 @@ def test_nfs_gets_no_write_ahead_log(host):
 
 def test_a_later_format_is_refused():
     run("--dir=d", "--", "true")
-    sql("PRAGMA user_version = 3")
+    sql("PRAGMA user_version = 4")
     for arguments in (["ps", "d"], ["run", "--dir=d", "--", "true"]):
-        assert "has format 3, and this covey reads up to 2" in refusal(*arguments)
+        assert "has format 4, and this covey reads up to 3" in refusal(*arguments)
 
 
 def test_format_1_opens_and_resumes():

@@ -242,7 +242,7 @@ def test_what_cannot_be_pickled_fails_at_once_by_name():
         ({"timeout": 0}, ValueError, "timeout must be a time above zero"),
         ({"errors": "ignore"}, ValueError, 'must be "raise" or "return"'),
         ({"dir": ""}, ValueError, "dir must name a folder"),
-        ({"backend": "ray"}, NotImplementedError, "no backend"),
+        ({"backend": "ray"}, TypeError, r"covey.Slurm\(...\) or covey.Ray"),
     ],
 )
 def test_bad_options(options, kind, message):

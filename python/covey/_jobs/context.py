@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from covey._jobs.sources import Sources, late_imports
+from covey._jobs.sources import Sources, is_users_file, late_imports
 
 
 def _flag(holder: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
@@ -69,6 +69,20 @@ def _umask() -> int | None:
         return next((int(line[6:], 8) for line in status if line.startswith(b"Umask:")), None)
 
 
+# These describe the caller's machine, even if its script has set them.
+_OF_ONE_MACHINE = ("CUDA_VISIBLE_DEVICES", "COVEY_", "RAY_", "SLURM_", "TMPDIR", "TORCHINDUCTOR_")
+
+
+def _variables_set_by_script() -> dict[str, str]:
+    with open("/proc/self/environ", "rb") as file:
+        at_start = set(map(os.fsdecode, file.read().split(b"\0")))
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if f"{name}={value}" not in at_start and not name.startswith(_OF_ONE_MACHINE)
+    }
+
+
 @dataclass
 class Context:
     folder: str
@@ -80,16 +94,19 @@ class Context:
     settings: dict[str, Any]
     main: dict[str, Any]
     sources: Sources
+    travels: bool  # to another machine, whose environment and libraries it only adds to
 
     @classmethod
-    def capture(cls, function: Any, imports: dict[str, str] | None = None) -> "Context":
+    def capture(
+        cls, function: Any, imports: dict[str, str] | None = None, travels: bool = False
+    ) -> "Context":
         """`imports` are the files of modules that the function is known to import later."""
         if not imports and isinstance(function, types.FunctionType):
             imports = late_imports(function)
         main = vars(sys.modules["__main__"])
         return cls(
             os.getcwd(),
-            dict(os.environ),
+            _variables_set_by_script() if travels else dict(os.environ),
             [entry for entry in sys.path if isinstance(entry, str)],
             sys.argv,
             _umask(),
@@ -97,25 +114,34 @@ class Context:
             _settings(),
             {name: main[name] for name in ("__file__", "__package__") if name in main},
             Sources.capture(imports or {}),
+            travels,
         )
 
     def apply(self, variables: dict[str, str]) -> None:
-        wanted = self.environment | variables
+        wanted = (dict(os.environ) if self.travels else {}) | self.environment | variables
         for name in os.environ.keys() - wanted.keys():
             del os.environ[name]
         os.environ.update(wanted)
         time.tzset()
         tempfile.tempdir = None
-        os.chdir(self.folder)
-        sys.path[:], sys.argv[:] = self.path, self.arguments
+        self._take_places()
+        sys.argv[:] = self.arguments
         self.sources.install()
         if self.umask is not None:
             os.umask(self.umask)
-        os.sched_setaffinity(0, self.cores)
         for name, value in self.settings.items():
             if _setting(name) != value:
                 _SETTINGS[name][1](value)
         self._replace_main()
+
+    def _take_places(self) -> None:
+        if self.travels:
+            os.chdir(self.folder if os.path.isdir(self.folder) else os.getcwd())
+            sys.path[:0] = [entry for entry in self.path if is_users_file(os.path.join(entry, ""))]
+        else:
+            os.chdir(self.folder)
+            sys.path[:] = self.path
+            os.sched_setaffinity(0, self.cores)
 
     def _replace_main(self) -> None:
         main = types.ModuleType("__main__")

@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from covey._jobs import returning, wire
+from covey._jobs import labels, returning, wire
 from covey._jobs.identity import main_globals
 from covey._jobs.job import job
 from covey._jobs.member import Stop
@@ -207,10 +207,10 @@ def _work(launch: bytes, pools: Any) -> int:
         _tell_failure(error)
         _shut_down()
         return 1
-    peak = _gpu_peak()
+    peak, summary = _gpu_peak(), labels.summarize(result)
     # First, since the job's threads may still be writing its files.
     _shut_down()
-    job()._ask("outcome", "returned", size, peak)
+    job()._ask("outcome", "returned", size, peak, "", "", "", summary)
     return 0
 
 

@@ -19,6 +19,7 @@ from covey._jobs.context import Context
 from covey._jobs.results import JobsFailed, account_of, describe_failures
 from covey._jobs.run import GRACE_MILLISECONDS, Ending, Run, pack_options
 from covey._jobs.shipping import Call, ship
+from covey._jobs.supervisor import Opening
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Executor(concurrent.futures.Executor):
             timeout=timeout,
             seed=seed,
         )
-        self._queue = _Queue(Run(options, None, "", asks_first=True))
+        self._queue = _Queue(Run(Opening(options, asks_first=True)))
         weakref.finalize(self, self._queue.close).atexit = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:

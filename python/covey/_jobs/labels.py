@@ -1,5 +1,7 @@
 """Short forms of a job's item, for people and for the run's record."""
 
+import dataclasses
+import itertools
 import json
 import math
 import reprlib
@@ -56,3 +58,28 @@ def describe(item: Any) -> tuple[str, str]:
     else:
         label, shown = str(shown), {"item": shown}
     return label[:_LONGEST_TEXT], json.dumps(shown)
+
+
+def _single_value(value: Any) -> bool | int | float | str | None:
+    if isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
+        try:
+            value = value.item()
+        except Exception:  # of many elements, or of a kind that holds none
+            return None
+    if isinstance(value, int) and value.bit_length() >= 1000:
+        return None
+    if isinstance(value, str):
+        return value[:_LONGEST_TEXT]
+    return value if isinstance(value, (int, float)) else None
+
+
+def summarize(result: Any) -> str:
+    """For a leaderboard: the result as a JSON object, if it is a single value or names some."""
+    if isinstance(result, tuple) and hasattr(result, "_fields"):
+        result = dict(zip(result._fields, result, strict=True))
+    elif dataclasses.is_dataclass(result) and not isinstance(result, type):
+        result = {f.name: getattr(result, f.name, None) for f in dataclasses.fields(result)}
+    named = result.items() if isinstance(result, dict) else [("result", result)]
+    values = {name: _single_value(value) for name, value in itertools.islice(named, _MOST_NAMES)}
+    kept = {k: v for k, v in values.items() if v is not None and isinstance(k, str)}
+    return json.dumps(kept) if kept else ""

@@ -1,7 +1,6 @@
 """A job's connection to its run. src/jobs/supervisor/supervisor.h lists what it can ask."""
 
 import os
-import socket
 import threading
 
 from covey._interrupt import Interrupts
@@ -16,8 +15,7 @@ class Line:
         self.pid = os.getpid()
         self.lock = threading.RLock()
         name, _, self._token = address.partition("/")
-        self._channel = wire.Channel(socket.socket(socket.AF_UNIX))
-        self._channel.ended = self._channel.socket.connect_ex(f"\0covey/{name}") != 0
+        self._channel = wire.Channel.to_run(name)
 
     def ask(self, verb: str, *values: wire.Value) -> list[bytes]:
         with self.lock, Interrupts():

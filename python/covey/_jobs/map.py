@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
+from covey._clusters.backend import Backend, Brief
+from covey._clusters.head import Head
 from covey._interrupt import Interrupts
 from covey._jobs import labels, native, wire
 from covey._jobs.cargo import Arena
@@ -25,6 +27,7 @@ from covey._jobs.results import (
 from covey._jobs.run import GRACE_MILLISECONDS, Ending, Run, pack_options
 from covey._jobs.server import current_server
 from covey._jobs.shipping import Governed, ship
+from covey._jobs.supervisor import Opening
 from covey._population import lineage
 from covey._population.policies import PBT, Policy, check_policy, space_of
 from covey._progress import new_bar, shows_bar
@@ -50,7 +53,7 @@ def map(
     dir: str | os.PathLike[str] | None = None,
     errors: Literal["raise", "return"] = "raise",
     policy: Policy | None = None,
-    backend: None = None,
+    backend: Backend | None = None,
     progress: bool | None = None,
 ) -> Results:
     """Calls `fn(item)` for each item, each in a fresh process, and gives the results in order.
@@ -68,28 +71,27 @@ def map(
         errors: "raise" raises JobsFailed once every job has had its chance; "return" puts a
             Failure in the list.
         policy: covey.PBT, ASHA or EarlyStopping, which act when a job calls `report`.
+        backend: covey.Slurm or covey.Ray, to run the jobs on a cluster's nodes.
         progress: whether to show a bar; by default on a terminal and in a notebook.
     """
     _check(fn, errors, policy, backend, dir)
-    options = pack_options(
-        gpus=gpus,
-        gpu_memory=gpu_memory,
-        jobs_per_gpu=jobs_per_gpu,
-        cpus=cpus,
-        max_jobs=max_jobs,
-        retries=retries,
-        timeout=timeout,
-        seed=seed,
-        **(policy._options() if policy else {}),
+    for_each_job = pack_options(
+        gpus=gpus, gpu_memory=gpu_memory, jobs_per_gpu=jobs_per_gpu, cpus=cpus, timeout=timeout
+    )
+    options = for_each_job + pack_options(
+        max_jobs=max_jobs, retries=retries, seed=seed, **(policy._options() if policy else {})
     )
     configs = _listed(items)
     if not configs:
         return Results()
     if isinstance(policy, PBT):
         _check_members(configs)
-    current_server()  # to import PyTorch while the function is pickled
-    call = _Call(fn, configs, None if dir is None else os.path.abspath(dir), policy)
-    with contextlib.closing(Run(options, call.folder, call.fingerprint, asks_first=False)) as run:
+    if backend is None:
+        current_server()  # to import PyTorch while the function is pickled
+    call = _Call(fn, configs, None if dir is None else os.path.abspath(dir), policy, backend)
+    opening = Opening(options, call.folder, call.fingerprint)
+    run = Head(opening, backend, Brief(for_each_job, gpus, call.held)) if backend else Run(opening)
+    with contextlib.closing(run):
         call.submit(run)
         call.follow(run, shows_bar(progress))
     if call.failed and errors == "raise":
@@ -105,8 +107,8 @@ def _check(fn: Any, errors: Any, policy: Any, backend: Any, folder: Any) -> None
     if errors not in ("raise", "return"):
         raise ValueError(f'errors must be "raise" or "return", not {errors!r}')
     check_policy(policy)
-    if backend is not None:
-        raise NotImplementedError("this version of covey has no backend for jobs")
+    if backend is not None and not isinstance(backend, Backend):
+        raise TypeError(f"backend must be covey.Slurm(...) or covey.Ray(...), not {backend!r}")
     if folder is not None and (not os.fspath(folder) or "\0" in os.fsdecode(folder)):
         raise ValueError(f"dir must name a folder, not {folder!r}")
 
@@ -141,6 +143,7 @@ class _Call:
         configs: list[Any],
         folder: str | None,
         policy: Policy | None,
+        backend: Backend | None,
     ) -> None:
         self.folder = folder
         self._space = space_of(policy)
@@ -153,16 +156,16 @@ class _Call:
         self._last: dict[int, tuple[bytes, bytes]] = {}  # report of each job that runs
         self._name = labels.name_of(fn)
         self._arena = Arena(is_frozen=True)
-        self._held: list[Any] = []
+        self.held: list[Any] = []
         shipped = Governed(fn, policy) if policy else fn
-        self._function = ship(shipped, self._name, self._arena, self._held)
+        self._function = ship(shipped, self._name, self._arena, self.held)
         self._fingerprints = Fingerprints()
         self.fingerprint = self._fingerprints.of_function(fn) if folder else ""
         if folder and policy:
             digest = self._fingerprints.of_item(policy._description())
             self.fingerprint += f"\n{digest.hex()} the policy"
-        context = Context.capture(fn, self._fingerprints.late_imports)
-        self._context = ship(context, "the context", self._arena, self._held)
+        context = Context.capture(fn, self._fingerprints.late_imports, travels=bool(backend))
+        self._context = ship(context, "the context", self._arena, self.held)
 
     def name(self, index: int) -> str:
         return f"job {index} ({labels.describe(self.results.configs[index])[0]})"
@@ -171,7 +174,7 @@ class _Call:
         """Nothing is recorded or started unless every item can be sent."""
         batch = []
         for index, item in enumerate(self.results.configs):
-            sent = ship(item, f"items[{index}]", self._arena, self._held, after=self._function)
+            sent = ship(item, f"items[{index}]", self._arena, self.held, after=self._function)
             parcels = self._context.parcel, self._function.parcel, sent.parcel
             key = self._fingerprints.of_item(item) if self.folder else b"%d" % index
             batch.append(run.job_message(key, item, self._name, parcels))

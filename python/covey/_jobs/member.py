@@ -164,7 +164,7 @@ class Member:
             return None
 
     def _copy(self, path: bytes, parts: Parts) -> bool:
-        donor = self._read(path, verifies=publishing.is_from_an_earlier_boot(path))
+        donor = self._read(path, verifies=publishing.may_be_damaged(path))
         if donor is None:
             return False
         if donor["state"].keys() != parts.keys():

@@ -32,11 +32,15 @@ class Published:
     state: State = field(repr=False)
 
 
+def file_name(name: int) -> str:
+    return f"{name:016x}.state"
+
+
 def publish(contents: dict[str, Any], job_folder: Path) -> int:
     """Gives the state's name."""
     folder = job_folder.parents[1] / "states" / job_folder.name
     name = int.from_bytes(os.urandom(8), "little") >> 1 | 1
-    path = folder / f"{name:016x}.state"
+    path = folder / file_name(name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -45,10 +49,11 @@ def publish(contents: dict[str, Any], job_folder: Path) -> int:
     return name
 
 
-def is_from_an_earlier_boot(path: bytes) -> bool:
-    """Only such a file can have been damaged by a power cut."""
+def may_be_damaged(path: bytes) -> bool:
+    """By a power cut, which a file of this machine's present boot has not seen."""
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return not os.path.exists(path) or os.path.getmtime(path) < booted
+    is_from_elsewhere = b"/lent/" in path  # a cluster's head has sent it
+    return is_from_elsewhere or not os.path.exists(path) or os.path.getmtime(path) < booted
 
 
 def verify(path: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import json
 import mmap
 import os
 import threading
@@ -13,6 +14,9 @@ import numpy as np
 import torch
 
 from covey._jobs.native import check, lib
+
+# On a cluster's node: for each "PID:INODE" of the caller's, the pid, fd and inode of its copy.
+COPIES = "COVEY_SEGMENT_COPIES"
 
 
 class Place(NamedTuple):
@@ -100,7 +104,8 @@ def span_of(places: list[Place]) -> Place:
 def attach(span: Place) -> Any:
     """A buffer whose writes stay in this process."""
     address = ctypes.c_void_p()
-    check(lib.covey_segment_attach(address, *span))
+    copy = json.loads(os.environ.get(COPIES, "{}")).get(f"{span.pid}:{span.inode}", span[:3])
+    check(lib.covey_segment_attach(address, *copy, span.offset, span.size))
     return _buffer(address, span.size)
 
 

@@ -1,5 +1,8 @@
 """The messages of src/jobs/common/wire.h."""
 
+import contextlib
+import math
+import select
 import socket
 import struct
 from collections.abc import Iterator
@@ -54,6 +57,22 @@ class Channel:
             self.socket.sendall(data, socket.MSG_NOSIGNAL)
         except ConnectionError:
             return
+
+    @classmethod
+    def to_run(cls, control_name: str) -> "Channel":
+        channel = cls(socket.socket(socket.AF_UNIX))
+        channel.ended = channel.socket.connect_ex(f"\0covey/{control_name}") != 0
+        return channel
+
+    def shut_down(self) -> None:
+        """Unlike close, it wakes other threads, and works if a fork has copied the socket."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def has_news(self, timeout: float) -> bool:
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)
+        return bool(poller.poll(None if timeout == math.inf else max(timeout, 0) * 1000))
 
     def receive(self) -> None:
         try:

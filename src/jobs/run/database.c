@@ -35,8 +35,17 @@ static const char FORMAT_2[] =
     " donor_step INTEGER NOT NULL, age INTEGER NOT NULL, state INTEGER NOT NULL,"
     " config TEXT NOT NULL, UNIQUE (job, step));";
 
-/* Each makes its format from the one before. Readers need only what the first has. */
-static const char *const UPGRADES[RUN_FORMAT] = {FORMAT_1, FORMAT_2};
+static const char FORMAT_3[] =
+    "ALTER TABLE run ADD COLUMN policy TEXT;"
+    "ALTER TABLE run ADD COLUMN metric TEXT;"
+    "ALTER TABLE run ADD COLUMN maximizes INTEGER;"
+    "ALTER TABLE jobs ADD COLUMN node TEXT;"
+    "ALTER TABLE jobs ADD COLUMN summary TEXT;"
+    "CREATE TABLE earlier_attempts (job INTEGER NOT NULL, node TEXT, devices TEXT, started REAL,"
+    " ended REAL, message TEXT);";
+
+/* Each makes its format from the one before. */
+static const char *const UPGRADES[RUN_FORMAT] = {FORMAT_1, FORMAT_2, FORMAT_3};
 
 static bool check(database *d, int status)
 {
@@ -121,15 +130,36 @@ static int64_t single_number(database *d, const char *sql)
     return number;
 }
 
-static void prepare_to_write(database *d, const char *folder, int64_t format)
+static void prepare_to_write(database *d, const char *folder)
 {
     /* A write-ahead log needs shared memory, which two hosts do not have. */
     database_execute(d, folder_is_local(folder)
                             ? "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
                             : "PRAGMA journal_mode = DELETE; PRAGMA synchronous = FULL;"
                               " PRAGMA cache_spill = OFF");
-    if (format == RUN_FORMAT)
-        return;
+}
+
+static void forget_statements(database *d)
+{
+    for (int i = 0; i < d->statements.count; i++)
+        sqlite3_finalize(d->statements.items[i].statement);
+    d->statements.count = 0;
+}
+
+static void move_to_memory(database *d)
+{
+    sqlite3 *file = d->handle;
+    forget_statements(d);
+    sqlite3_backup *copy = check(d, sqlite3_open(":memory:", &d->handle))
+                               ? sqlite3_backup_init(d->handle, "main", file, "main")
+                               : NULL;
+    check(d, copy ? sqlite3_backup_step(copy, -1) : SQLITE_CANTOPEN);
+    sqlite3_backup_finish(copy);
+    sqlite3_close(file);
+}
+
+static void upgrade(database *d, int64_t format)
+{
     text sql = {0};
     text_add_string(&sql, "BEGIN;");
     for (; format < RUN_FORMAT; format++)
@@ -164,7 +194,11 @@ covey_status database_open(database *d, const char *folder, bool is_writer)
                     (int)format, RUN_FORMAT);
     d->is_writer = is_writer;
     if (is_writer)
-        prepare_to_write(d, folder, is_new ? 0 : format);
+        prepare_to_write(d, folder);
+    else if (format < RUN_FORMAT)
+        move_to_memory(d);
+    if (is_new || format < RUN_FORMAT)
+        upgrade(d, is_new ? 0 : format);
     return *d->failure ? FAIL(COVEY_SYSTEM, "%s", d->failure) : COVEY_OK;
 }
 
@@ -194,8 +228,7 @@ void database_sync(database *d)
 
 void database_close(database *d)
 {
-    for (int i = 0; i < d->statements.count; i++)
-        sqlite3_finalize(d->statements.items[i].statement);
+    forget_statements(d);
     if (d->is_writer) {
         /* One plain file opens anywhere, even read-only. A reader may prevent it, harmlessly. */
         sqlite3_busy_timeout(d->handle, BRIEF_MILLISECONDS);

@@ -7,7 +7,7 @@
 
 #include <sqlite3.h>
 
-enum { RUN_FORMAT = 2 };
+enum { RUN_FORMAT = 3 };
 
 typedef struct prepared {
     const char *sql;
@@ -34,7 +34,8 @@ typedef struct sql_value {
 #define SQL_TEXT(string) ((sql_value){SQLITE_TEXT, .bytes = wire_string(string).bytes})
 #define SQL_BLOB(from) ((sql_value){SQLITE_BLOB, .bytes = (from)})
 
-/* A writer must hold the folder's lock. Close the database even if this fails. */
+/* A writer must hold the folder's lock, and upgrades an older format; a reader upgrades a copy in
+ * memory. Close the database even if this fails. */
 covey_status database_open(database *d, const char *folder, bool is_writer);
 void database_close(database *d);
 

@@ -1,5 +1,6 @@
 #include "jobs/run/folder.h"
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "jobs/common/clock.h"
 #include "jobs/common/process.h"
@@ -177,6 +178,36 @@ void folder_discard(const char *folder)
         unlink(folder_path(&path, folder, files[i]));
     rmdir(folder);
     text_free(&path);
+}
+
+/* Closes `fd`. */
+static int64_t last_change_in(int fd, int depth)
+{
+    DIR *listing = fd < 0 ? NULL : fdopendir(fd);
+    int64_t last = 0;
+    for (struct dirent *entry; listing && (entry = readdir(listing));) {
+        const char *name = entry->d_name;
+        struct stat file;
+        if (equal(name, ".") || equal(name, "..") || fstatat(fd, name, &file, AT_SYMLINK_NOFOLLOW))
+            continue;
+        if (!S_ISDIR(file.st_mode))
+            last = max64(last, file.st_mtim.tv_sec * 1000000000 + file.st_mtim.tv_nsec);
+        else if (depth)
+            last =
+                max64(last, last_change_in(openat(fd, name, O_DIRECTORY | O_CLOEXEC), depth - 1));
+    }
+    if (listing)
+        closedir(listing);
+    return last;
+}
+
+int64_t folder_last_change(const char *folder, int64_t id)
+{
+    enum { DEPTH = 8 };
+    text path = {0};
+    int fd = open(folder_job_path(&path, folder, JOB_FOLDER, id), O_DIRECTORY | O_CLOEXEC);
+    text_free(&path);
+    return last_change_in(fd, DEPTH);
 }
 
 bool folder_writer(writer *found, const char *folder)

@@ -23,6 +23,9 @@ covey_status folder_claim(int *lock, const char *folder, pid_t owner, const char
 bool folder_is_intact(const char *folder, int lock);
 /* Removes all that is covey's own; whatever jobs saved in their folders stays. */
 void folder_discard(const char *folder);
+/* The latest time, in nanoseconds, at which anything in a job's folder changed; 0 if it is empty.
+ */
+int64_t folder_last_change(const char *folder, int64_t id);
 /* False when no run is writing. */
 bool folder_writer(writer *found, const char *folder);
 bool is_this_host(const char *host);

@@ -29,15 +29,21 @@ static covey_status set_gpu_memory(options *o, const char *value)
     return COVEY_OK;
 }
 
+const char *policy_name(covey_policy_kind kind)
+{
+    static const char *const names[] = {[COVEY_NO_POLICY] = "",
+                                        [COVEY_PBT] = "pbt",
+                                        [COVEY_ASHA] = "asha",
+                                        [COVEY_EARLY_STOPPING] = "early-stopping"};
+    return names[kind];
+}
+
 static covey_status set_policy(options *o, const char *value)
 {
-    o->policy.kind = equal(value, "pbt")              ? COVEY_PBT
-                     : equal(value, "asha")           ? COVEY_ASHA
-                     : equal(value, "early-stopping") ? COVEY_EARLY_STOPPING
-                                                      : COVEY_NO_POLICY;
-    return o->policy.kind
-               ? COVEY_OK
-               : FAIL(COVEY_INVALID, "must be asha or early-stopping, not \"%.40s\"", value);
+    for (o->policy.kind = COVEY_EARLY_STOPPING; o->policy.kind; o->policy.kind--)
+        if (equal(value, policy_name(o->policy.kind)))
+            return COVEY_OK;
+    return FAIL(COVEY_INVALID, "must be asha or early-stopping, not \"%.40s\"", value);
 }
 
 static covey_status set_ranked_metric(options *o, const char *value, bool maximizes)

@@ -16,6 +16,7 @@ typedef struct options {
 } options;
 
 options default_options(void);
+const char *policy_name(covey_policy_kind kind);
 /* The error continues a sentence that begins with the option's name. */
 covey_status options_set(options *o, const char *name, const char *value);
 /* Once all are set: checks that those of the policy go together, and fills in its defaults. */

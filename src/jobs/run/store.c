@@ -95,8 +95,8 @@ covey_status store_open(store *s, const char *folder, const char *kind, const ch
     database_execute(d, "DELETE FROM run;"
                         "UPDATE jobs SET position = NULL WHERE position IS NOT NULL;"
                         "UPDATE jobs SET state = 'interrupted' WHERE state = 'running'");
-    EXECUTE(d, "INSERT INTO run VALUES (?, ?, ?, NULL)", SQL_TEXT(kind), SQL_TEXT(function),
-            SQL_INTEGER(s->seed));
+    EXECUTE(d, "INSERT INTO run (kind, function, seed) VALUES (?, ?, ?)", SQL_TEXT(kind),
+            SQL_TEXT(function), SQL_INTEGER(s->seed));
     return *d->failure ? FAIL(COVEY_SYSTEM, "%s", d->failure) : COVEY_OK;
 }
 
@@ -153,14 +153,26 @@ stored_job store_match(store *s, const job_identity *who, int position)
     return job;
 }
 
-void store_started(store *s, int64_t id, const char *devices)
+void store_policy(store *s, const options *o)
+{
+    if (o->policy.kind)
+        EXECUTE(&s->database, "UPDATE run SET policy = ?, metric = ?, maximizes = ?",
+                SQL_TEXT(policy_name(o->policy.kind)), SQL_TEXT(o->ranked_metric),
+                SQL_INTEGER(o->policy.maximizes));
+}
+
+void store_started(store *s, int64_t id, const char *node, const char *devices)
 {
     database_begin(&s->database);
     EXECUTE(&s->database,
-            "UPDATE jobs SET state = 'running', attempts = attempts + 1, devices = ?, started = ?,"
-            " ended = NULL, exit_code = NULL, signal = NULL, message = NULL, result_bytes = NULL"
-            " WHERE id = ?",
-            SQL_TEXT(devices), SQL_REAL(calendar_time()), SQL_INTEGER(id));
+            "INSERT INTO earlier_attempts SELECT id, node, devices, started, ended, message"
+            " FROM jobs WHERE id = ? AND started IS NOT NULL",
+            SQL_INTEGER(id));
+    EXECUTE(&s->database,
+            "UPDATE jobs SET state = 'running', attempts = attempts + 1, node = nullif(?, ''),"
+            " devices = ?, started = ?, ended = NULL, exit_code = NULL, signal = NULL,"
+            " message = NULL, result_bytes = NULL, summary = NULL WHERE id = ?",
+            SQL_TEXT(node), SQL_TEXT(devices), SQL_REAL(calendar_time()), SQL_INTEGER(id));
 }
 
 void store_ended(store *s, int64_t id, const job_end *end)
@@ -168,11 +180,11 @@ void store_ended(store *s, int64_t id, const job_end *end)
     database_begin(&s->database);
     EXECUTE(&s->database,
             "UPDATE jobs SET state = ?, message = nullif(?, ''), exit_code = nullif(?, -1),"
-            " signal = nullif(?, 0), result_bytes = nullif(?, -1),"
+            " signal = nullif(?, 0), result_bytes = nullif(?, -1), summary = nullif(?, ''),"
             " ended = CASE state WHEN 'running' THEN ? ELSE ended END WHERE id = ?",
             SQL_TEXT(end->state), SQL_TEXT(end->message), SQL_INTEGER(end->exit_code),
-            SQL_INTEGER(end->signal), SQL_INTEGER(end->result_bytes), SQL_REAL(calendar_time()),
-            SQL_INTEGER(id));
+            SQL_INTEGER(end->signal), SQL_INTEGER(end->result_bytes), SQL_TEXT(end->summary),
+            SQL_REAL(calendar_time()), SQL_INTEGER(id));
 }
 
 void store_waiting(store *s, const char *reason)

@@ -1,7 +1,9 @@
 /* What a supervisor records of its run. Each call joins the open transaction, or begins one. */
 #pragma once
 
+#include "jobs/common/units.h"
 #include "jobs/run/database.h"
+#include "jobs/run/options.h"
 
 typedef struct store {
     database database;
@@ -37,9 +39,17 @@ typedef struct job_end {
     const char *message;
     int exit_code, signal; /* UNKNOWN and 0 where there is none */
     int64_t result_bytes;  /* or UNKNOWN */
+    const char *summary;   /* of its result, as a JSON object; or "" */
 } job_end;
 
-void store_started(store *s, int64_t id, const char *devices);
+static inline job_end bare_end(const char *state, const char *message)
+{
+    return (job_end){state, message, UNKNOWN, 0, UNKNOWN, ""};
+}
+
+void store_policy(store *s, const options *o);
+/* `node` is "" for this machine. */
+void store_started(store *s, int64_t id, const char *node, const char *devices);
 void store_ended(store *s, int64_t id, const job_end *end);
 void store_waiting(store *s, const char *reason);
 

@@ -12,8 +12,19 @@ static const double KILL_PATIENCE = 10;
 /* Memory that is not back by then counts as another program's. */
 static const double DRAIN_PATIENCE = 10;
 
+attempt *add_attempt(supervisor *s, int index)
+{
+    attempt *a = allocate(1, sizeof *a);
+    *a = (attempt){.index = index, .token = ++s->tokens, .deadline = NEVER};
+    LIST_ADD(s->attempts, a);
+    job_of(s, a)->state = JOB_ACTIVE;
+    return a;
+}
+
 void free_attempt(attempt *a)
 {
+    text_free(&a->ending);
+    text_free(&a->outcome.summary);
     text_free(&a->outcome.message);
     text_free(&a->outcome.trace);
     text_free(&a->outcome.details);
@@ -21,13 +32,14 @@ void free_attempt(attempt *a)
     free(a);
 }
 
-static void end_attempt(supervisor *s, attempt *a, const remains *r)
+void end_attempt(supervisor *s, attempt *a, const remains *r)
 {
     text dir = {0};
     if (!a->keeps_folder && !s->runs_python)
         rmdir(folder_job_path(&dir, s->folder, JOB_FOLDER, job_of(s, a)->id));
     text_free(&dir);
     a->phase = DRAINING;
+    a->node = NULL;
     a->deadline = now() + DRAIN_PATIENCE;
     conclude(s, a, r);
     s->recent_peaks[s->ended++ % RECENT_JOBS] = a->host_peak;
@@ -61,8 +73,10 @@ void stop_attempt(supervisor *s, attempt *a, stop_cause cause, double grace)
     bool is_first = !a->stopped;
     if (is_first || (cause == CANCELLED && a->stopped != INTERRUPTED))
         a->stopped = cause;
-    /* A Python server that is still importing would keep the run waiting for seconds. */
-    if (!a->keeper || (s->runs_python && !a->keeper->is_ready)) {
+    if (a->node) {
+        stop_on_node(s, a);
+    } else if (!a->keeper || (s->runs_python && !a->keeper->is_ready)) {
+        /* A Python server that is still importing would keep the run waiting for seconds. */
         abandon(s, a, "never started");
     } else if (is_first || now() + grace + KILL_PATIENCE < a->deadline) {
         a->deadline = now() + grace + KILL_PATIENCE;
@@ -76,6 +90,8 @@ void meet_deadline(supervisor *s, attempt *a)
     if (a->phase == DRAINING) {
         a->seats.count = 0;
         schedule_now(s);
+    } else if (a->phase == DOUBTED) {
+        confirm_failure(s, a);
     } else if (a->stopped) {
         abandon(s, a, "could not be killed");
     } else {
@@ -93,7 +109,7 @@ void take_outcome(supervisor *s, attempt *a, field message)
     o->kind = equal(kind, "returned") ? RETURNED : equal(kind, "raised") ? RAISED : COULD_NOT_SAVE;
     o->result_bytes = take_number(&message);
     int64_t allocated = take_number(&message);
-    text *parts[] = {&o->message, &o->trace, &o->details, NULL};
+    text *parts[] = {&o->message, &o->trace, &o->details, &o->summary, NULL};
     for (int i = 0; parts[i]; i++) {
         field part = take_field(&message);
         text_add(parts[i], part.data, part.length);

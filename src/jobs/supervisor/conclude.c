@@ -183,7 +183,9 @@ static bool deserves_another(supervisor *s, attempt *a, const remains *r, text *
         return true;
 
     bool is_excused = false;
-    if (a->stopped == TIMED_OUT)
+    if (s->role == HEAD) /* the node has already tried whatever more memory could mend */
+        is_excused = r->lost_node && excuse_loss(s, a, message);
+    else if (a->stopped == TIMED_OUT)
         is_excused = false;
     else if (a->cards && mentions(evidence, CARD_FAULTS))
         is_excused = try_other_cards(s, a);
@@ -239,7 +241,7 @@ static void end_as_stopped(job_end *end, text *message, supervisor *s, const att
 void conclude(supervisor *s, attempt *a, const remains *r)
 {
     text message = {0};
-    job_end end = {.state = "failed", .exit_code = UNKNOWN, .result_bytes = UNKNOWN};
+    job_end end = bare_end("failed", "");
     if (!r->mishap && WIFSIGNALED(r->status))
         end.signal = WTERMSIG(r->status);
     else if (!r->mishap)
@@ -251,6 +253,7 @@ void conclude(supervisor *s, attempt *a, const remains *r)
     } else if (has_succeeded(s, a, r)) {
         end.state = "done";
         end.result_bytes = s->runs_python ? a->outcome.result_bytes : UNKNOWN;
+        end.summary = text_string(&a->outcome.summary);
         tail = NO_BYTES;
         if (r->left_processes)
             note_leftovers(s, a, &message);

@@ -64,12 +64,12 @@ void notice_once(supervisor *s, const char *notice)
     tell_owner(s, "%s", notice);
 }
 
-static covey_status serve(text *answer, supervisor *s, field message)
+static covey_status serve(text *answer, supervisor *s, attempt *a, field message)
 {
     const char *verb = take_string(&message);
     if (equal(verb, "cancel"))
         return cancel(s, message);
-    attempt *a = attempt_with(s, take_number(&message));
+    take_field(&message); /* the token */
     if (!a)
         return FAIL(COVEY_CANCELLED, "the job has ended");
     if (equal(verb, "report"))
@@ -95,16 +95,33 @@ static covey_status serve(text *answer, supervisor *s, field message)
     return COVEY_OK;
 }
 
-void hear_client(supervisor *s, channel *client)
+void answer_job(text *answer, supervisor *s, attempt *a, field question)
+{
+    PACK(answer, STRING("ok"));
+    covey_status status = serve(answer, s, a, question);
+    if (!status)
+        return;
+    text_cut(answer, 0);
+    PACK(answer, STRING("refused"), STRING(covey_last_error()), NUMBER(status));
+}
+
+void hear_client(supervisor *s, client *c)
 {
     text answer = {0};
-    for (field message; channel_next(client, &message); text_cut(&answer, 0)) {
-        PACK(&answer, STRING("ok"));
-        covey_status status = serve(&answer, s, message);
-        if (status)
-            SEND(client, STRING("refused"), STRING(covey_last_error()), NUMBER(status));
-        else
-            PACK(&client->out, BYTES(field_of(&answer)));
+    for (field question; channel_next(&c->channel, &question); text_cut(&answer, 0)) {
+        field rest = question;
+        const char *verb = take_string(&rest);
+        if (s->role == HEAD && equal(verb, "join")) {
+            adopt_node(s, &c->channel, take_string(&rest));
+            break;
+        }
+        attempt *a = equal(verb, "cancel") ? NULL : attempt_with(s, take_number(&rest));
+        if (a && s->role == BRANCH && !equal(verb, "outcome")) {
+            ask_head(s, a, c, question);
+            continue;
+        }
+        answer_job(&answer, s, a, question);
+        PACK(&c->channel.out, BYTES(field_of(&answer)));
     }
     text_free(&answer);
 }

@@ -119,8 +119,8 @@ static void set_variables(text *variables, const supervisor *s, const attempt *a
             set(variables, "%s=%d", thread_counts[i], a->threads);
     set(variables, "COVEY_JOB_CPUS=%d", a->threads);
     set(variables, "COVEY_JOB=%s/%" PRId64, s->control_name, a->token);
-    set(variables, "COVEY_JOB_INDEX=%d", a->index);
-    set(variables, "COVEY_JOB_SEED=%" PRId64, store_job_seed(&s->store, job_of(s, a)->id));
+    set(variables, "COVEY_JOB_INDEX=%d", job_of(s, a)->position);
+    set(variables, "COVEY_JOB_SEED=%" PRId64, job_of(s, a)->seed);
     set(variables, "COVEY_JOB_DIR=%s", dir);
     set(variables, "COVEY_JOB_PORT=%d", a->port);
     set(variables, "MASTER_PORT=%d", a->port);
@@ -141,7 +141,7 @@ static void fill_in(text *word, const supervisor *s, attempt *a, field from, con
         if (letter == 'd')
             text_add_string(word, dir);
         else if (letter == 's')
-            text_format(word, "%" PRId64, store_job_seed(&s->store, job_of(s, a)->id));
+            text_format(word, "%" PRId64, job_of(s, a)->seed);
         else
             text_format(word, "%d", a->port);
     }
@@ -153,7 +153,7 @@ static void pack_payload(text *payload, const supervisor *s, attempt *a, const c
     field given = {j->payload, j->payload_length};
     text word = {0};
     if (s->runs_python)
-        PACK(payload, STRING(folder_job_path(&word, s->folder, JOB_RESULT, j->id)), BYTES(given));
+        PACK(payload, STRING(folder_job_path(&word, s->home, JOB_RESULT, j->id)), BYTES(given));
     while (!s->runs_python && given.length) {
         text_cut(&word, 0);
         fill_in(&word, s, a, take_field(&given), dir);
@@ -173,7 +173,7 @@ static void send_job(supervisor *s, attempt *a, const char *dir)
     set_variables(&variables, s, a, dir);
     pack_payload(&payload, s, a, dir);
     SEND(&a->keeper->channel, STRING("launch"),
-         STRING(folder_job_path(&log, s->folder, JOB_LOG, j->id)), BYTES(field_of(&note)),
+         STRING(folder_job_path(&log, s->home, JOB_LOG, j->id)), BYTES(field_of(&note)),
          BYTES(field_of(&variables)), BYTES(field_of(&payload)));
     text_free(&log);
     text_free(&note);
@@ -181,15 +181,11 @@ static void send_job(supervisor *s, attempt *a, const char *dir)
     text_free(&payload);
 }
 
-static void announce_start(supervisor *s, const attempt *a)
+void announce_start(supervisor *s, const attempt *a, const char *devices)
 {
-    text devices = {0};
-    for (int i = 0; i < a->seats.count; i++)
-        text_format(&devices, "%s%d", i ? "," : "", a->seats.items[i].card);
     int64_t id = job_of(s, a)->id;
-    store_started(&s->store, id, text_string(&devices));
-    SEND(&s->owner, STRING("started"), NUMBER(a->index), NUMBER(id), BYTES(field_of(&devices)));
-    text_free(&devices);
+    store_started(&s->store, id, a->node ? a->node->name : "", devices);
+    SEND(&s->owner, STRING("started"), NUMBER(a->index), NUMBER(id), STRING(devices));
 }
 
 void launch(supervisor *s, attempt *a)
@@ -197,7 +193,7 @@ void launch(supervisor *s, attempt *a)
     if (!check_folder(s))
         return;
     text path = {0};
-    const char *dir = folder_job_path(&path, s->folder, JOB_FOLDER, job_of(s, a)->id);
+    const char *dir = folder_job_path(&path, s->home, JOB_FOLDER, job_of(s, a)->id);
     if (mkdir(dir, 0777) && errno != EEXIST) {
         halt(s, COVEY_SYSTEM, "cannot make the folder %.200s: %s", dir, strerror(errno));
     } else if (!(a->keeper = hire_keeper(s))) {
@@ -210,7 +206,11 @@ void launch(supervisor *s, attempt *a)
             a->deadline = now() + s->options.timeout;
         start_member(s, a);
         send_job(s, a, dir);
-        announce_start(s, a);
+        text devices = {0};
+        for (int i = 0; i < a->seats.count; i++)
+            text_format(&devices, "%s%d", i ? "," : "", a->seats.items[i].card);
+        announce_start(s, a, text_string(&devices));
+        text_free(&devices);
     }
     text_free(&path);
 }

@@ -37,8 +37,7 @@ static covey_status read_options(options *o, field given)
 /* A run inside a job divides that job's cores and GPU memory. */
 static void stay_within_job(survey *v)
 {
-    v->view.cores =
-        (int)min64(inherited_count("COVEY_JOB_CPUS", INT32_MAX), covey_available_cores());
+    v->view.cores = covey_available_cores();
     v->budget = inherited_count("COVEY_JOB_GPU_MEMORY", 0);
 }
 
@@ -116,7 +115,10 @@ static covey_status open_run(supervisor *s, field message)
     covey_status status = read_options(&s->options, take_field(&message));
     field rules = take_field(&message);
     text_add(&s->metric_rules, rules.data, rules.length);
-    if (status || (status = plan(s)))
+    const char *role = take_string(&message), *home = take_string(&message);
+    s->role = equal(role, "head") ? HEAD : equal(role, "branch") ? BRANCH : ALONE;
+    s->home = copy_string(*home ? home : s->folder);
+    if (status || (s->role != HEAD && (status = plan(s))))
         return status;
 
     uint64_t nonce = hash64((uint64_t)(calendar_time() * 1e9), (uint64_t)getpid());
@@ -128,6 +130,7 @@ static covey_status open_run(supervisor *s, field message)
     if ((status = folder_claim(&s->lock, s->folder, s->owner_pid, s->control_name)) ||
         (status = store_open(&s->store, s->folder, kind, function, s->options.seed)))
         return status;
+    store_policy(&s->store, &s->options);
     if (*s->store.change)
         tell_owner(s, "%s has changed, but the jobs that are done are skipped all the same",
                    s->store.change);
@@ -141,7 +144,7 @@ static void answer_open(supervisor *s, field message)
     s->is_open = !status;
     s->is_stopping |= !s->is_open;
     if (s->is_open)
-        SEND(&s->owner, STRING("opened"));
+        SEND(&s->owner, STRING("opened"), STRING(s->control_name));
     else
         SEND(&s->owner, STRING("refused"), NUMBER(status), STRING(covey_last_error()));
 }
@@ -155,7 +158,11 @@ static void add_job(supervisor *s, field message)
     field payload = take_field(&message);
     int index = s->jobs.count;
     stored_job stored = store_match(&s->store, &who, index);
-    job added = {.state = JOB_OVER, .id = stored.id, .attempts = stored.attempts};
+    job added = {.state = JOB_OVER,
+                 .attempts = stored.attempts,
+                 .position = index,
+                 .id = stored.id,
+                 .seed = store_job_seed(&s->store, stored.id)};
     if (stored.ending) {
         text reports = {0};
         store_read_reports(&reports, &s->store, stored.id);
@@ -192,11 +199,19 @@ static void obey(supervisor *s, const char *verb, field message)
         s->workload = s->is_closed ? s->unfinished : INT32_MAX;
         gather_population(s);
     } else if (equal(verb, "confirm")) {
-        confirm(s, take_number(&message));
+        int64_t index = take_number(&message);
+        if (s->role == BRANCH)
+            fill_blank(s, index, message);
+        confirm(s, index);
     } else if (equal(verb, "cancel")) {
         int64_t index = take_number(&message);
         if (index >= 0 && index < s->jobs.count)
             cancel_job(s, (int)index);
+    } else if (equal(verb, "hindered")) {
+        snprintf(s->hindrance, sizeof s->hindrance, "%s", take_string(&message));
+        schedule_now(s);
+    } else if (s->role == BRANCH) {
+        obey_head(s, verb, message);
     }
 }
 
@@ -210,6 +225,8 @@ void hear_owner(supervisor *s)
             stop_run(s, (double)take_number(&message) / 1e3);
         else if (equal(verb, "open") && !s->folder)
             answer_open(s, message);
+        else if (equal(verb, "answer"))
+            pass_answer(s, message);
         else if (s->is_open && !s->is_stopping)
             obey(s, verb, message);
     }

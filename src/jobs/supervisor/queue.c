@@ -11,7 +11,8 @@ void finish_job(supervisor *s, int index, const job_end *end, field tail, field 
     job *j = &s->jobs.items[index];
     store_ended(&s->store, j->id, end);
     SEND(&s->owner, STRING("ended"), NUMBER(index), NUMBER(j->id), STRING(end->state),
-         STRING(end->message), BYTES(tail), BYTES(details));
+         STRING(end->message), BYTES(tail), BYTES(details), NUMBER(end->exit_code),
+         NUMBER(end->signal), NUMBER(end->result_bytes), STRING(end->summary));
     free(j->payload);
     free(j->setback);
     *j = (job){.state = JOB_OVER,
@@ -40,9 +41,9 @@ void requeue_job(supervisor *s, int index, const job_end *end)
 
 void cancel_job(supervisor *s, int index)
 {
+    job_end end = bare_end("cancelled", "cancelled");
     if (s->jobs.items[index].state == JOB_QUEUED)
-        finish_job(s, index, &(job_end){"cancelled", "cancelled", UNKNOWN, 0, UNKNOWN}, NO_BYTES,
-                   NO_BYTES);
+        finish_job(s, index, &end, NO_BYTES, NO_BYTES);
     for (int i = 0; s->jobs.items[index].state == JOB_ACTIVE && i < s->attempts.count; i++)
         if (s->attempts.items[i]->index == index)
             stop_attempt(s, s->attempts.items[i], CANCELLED, STOP_GRACE);
@@ -50,6 +51,8 @@ void cancel_job(supervisor *s, int index)
 
 void stop_run(supervisor *s, double grace)
 {
+    if (s->role == BRANCH && !s->is_stopping)
+        SEND(&s->owner, STRING("leaving"));
     s->is_stopping = true;
     for (int i = 0; i < s->attempts.count; i++)
         stop_attempt(s, s->attempts.items[i], INTERRUPTED, grace);

@@ -75,13 +75,18 @@ static covey_action judge(supervisor *s, attempt *a, field metrics, int64_t stat
     return a->offer.action;
 }
 
+void note_report(supervisor *s, attempt *a)
+{
+    if (a->is_measured && !a->has_reported)
+        schedule_now(s);
+    a->has_reported = true;
+}
+
 static void record_report(supervisor *s, attempt *a, const char *step, field metrics)
 {
     store_report(&s->store, job_of(s, a)->id, a->reports++, step, metrics);
     SEND(&s->owner, STRING("report"), NUMBER(a->index), STRING(step), BYTES(metrics));
-    if (a->is_measured && !a->has_reported)
-        schedule_now(s);
-    a->has_reported = true;
+    note_report(s, a);
 }
 
 void take_printed_report(supervisor *s, attempt *a, field report)

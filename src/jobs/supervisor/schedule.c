@@ -36,29 +36,22 @@ static void start(supervisor *s, int index, const request *wanted, card_set chos
 {
     job *j = &s->jobs.items[index];
     const machine_view *view = &s->survey.view;
-    attempt *a = allocate(1, sizeof *a);
-    *a = (attempt){
-        .index = index,
-        .token = ++s->tokens,
-        .since = timestamp(),
-        .cards = chosen,
-        .portion = wanted->portion,
-        .threads = thread_share(s),
-        .port = free_port(s),
-        .is_measured = chosen && s->options.measures_memory && !s->has_measured && !j->setback,
-        .had_company = view->running > 0,
-        .host_need = j->host_memory,
-        .deadline = NEVER,
-    };
+    for (int i = 0; i < s->attempts.count; i++)
+        s->attempts.items[i]->had_company = true;
+    attempt *a = add_attempt(s, index);
+    a->since = timestamp();
+    a->cards = chosen;
+    a->portion = wanted->portion;
+    a->threads = thread_share(s);
+    a->port = free_port(s);
+    a->is_measured = chosen && s->options.measures_memory && !s->has_measured && !j->setback;
+    a->had_company = view->running > 0;
+    a->host_need = j->host_memory;
     for (int i = 0; i < view->card_count; i++)
         if (has_card(chosen, i))
             LIST_ADD(a->seats, (seat){i, others_memory(view, i), s->survey.strangers[i],
                                       room_when_alone(view, i)});
-    for (int i = 0; i < s->attempts.count; i++)
-        s->attempts.items[i]->had_company = true;
-    LIST_ADD(s->attempts, a);
     survey_add(s, a);
-    j->state = JOB_ACTIVE;
     j->claim = 0;
     if (s->asks_first && !j->attempts)
         SEND(&s->owner, STRING("placed"), NUMBER(index));
@@ -80,10 +73,11 @@ static void publish_claim(supervisor *s, const job *j, int cores)
 
 static void refuse(supervisor *s, int index, const char *reason)
 {
+    job_end end = bare_end("failed", reason);
     if (place(&s->survey.view, &s->usual, 0).verdict == PLACE_NEVER)
         halt(s, COVEY_SYSTEM, "no job can start any more: %s", reason);
     else
-        finish_job(s, index, &(job_end){"failed", reason, UNKNOWN, 0, UNKNOWN}, NO_BYTES, NO_BYTES);
+        finish_job(s, index, &end, NO_BYTES, NO_BYTES);
 }
 
 /* False if the job still waits. */
@@ -134,7 +128,7 @@ static void place_jobs(supervisor *s, pass *p)
         else
             i++;
     }
-    while (s->next_fresh < s->jobs.count && consider(s, p, s->next_fresh))
+    while (has_fresh_job(s) && consider(s, p, s->next_fresh))
         s->next_fresh++;
 }
 
@@ -174,13 +168,13 @@ static void tend_attempts(supervisor *s)
     }
 }
 
-static void announce_wait(supervisor *s, const pass *p)
+void announce_wait(supervisor *s, const char *reason, bool is_for_others)
 {
-    if (equal(p->waiting, s->waiting))
+    if (equal(reason, s->waiting))
         return;
-    memcpy(s->waiting, p->waiting, sizeof s->waiting);
+    snprintf(s->waiting, sizeof s->waiting, "%s", reason);
     store_waiting(&s->store, s->waiting);
-    SEND(&s->owner, STRING("waiting"), STRING(s->waiting), NUMBER(p->waits_for_others));
+    SEND(&s->owner, STRING("waiting"), STRING(s->waiting), NUMBER(is_for_others));
 }
 
 static void plan_next_pass(supervisor *s, bool must_look_again)
@@ -200,6 +194,10 @@ void schedule(supervisor *s)
     pass p = {0};
     s->schedule_at = NEVER;
     drop_ended(s);
+    if (s->role == HEAD) {
+        tend_nodes(s);
+        return;
+    }
     if (ledger_lock(&s->ledger)) {
         survey_machine(s);
         if (free_drained_seats(s)) {
@@ -219,6 +217,6 @@ void schedule(supervisor *s)
                    .must_look_again = true,
                    .waiting = "another covey run, which may be suspended"};
     }
-    announce_wait(s, &p);
+    announce_wait(s, p.waiting, p.waits_for_others);
     plan_next_pass(s, p.must_look_again);
 }

@@ -16,7 +16,8 @@
 typedef struct job {
     enum { JOB_QUEUED, JOB_ACTIVE, JOB_OVER } state;
     int attempts, failures, lone_shortages;
-    int64_t id;
+    int position;
+    int64_t id, seed;
     char *payload;
     size_t payload_length;
     char *setback; /* why its last attempt did not count */
@@ -26,6 +27,10 @@ typedef struct job {
     int64_t host_memory;
 
     int64_t latest_state, best_state; /* that it has published; or 0 */
+
+    /* How often it has lost its node, and how far it had come by then. */
+    int losses, fruitless_losses;
+    int64_t most_saved_steps, folder_changed;
 
     int64_t since;           /* when it reached the head of the queue */
     card_set claim, shunned; /* that it waits for, and on which it met a fault */
@@ -37,12 +42,34 @@ typedef struct keeper_link {
     bool is_ready, serves_once;
 } keeper_link;
 
+/* A process on the control socket. */
+typedef struct client {
+    channel channel;
+    int64_t ticket; /* of the question that waits for the head's answer */
+} client;
+
+/* A branch, as its head sees it. */
+typedef struct node {
+    channel channel;
+    char *name;
+    bool is_invited, is_leaving;
+    char obstacle[MESSAGE_SIZE]; /* another program that it waits for; or "" */
+} node;
+
 /* What a Python job says of itself just before it ends. */
 typedef struct outcome {
     enum { SAID_NOTHING, RETURNED, RAISED, COULD_NOT_SAVE } kind;
     int64_t result_bytes;
-    text message, trace, details;
+    text message, trace, details, summary;
 } outcome;
+
+typedef struct remains {
+    const char *mishap; /* of covey's own, which leaves no status; or NULL */
+    int status;
+    bool was_stopped, left_processes, lost_node;
+    int64_t peak_memory;
+    field tail;
+} remains;
 
 /* One of an attempt's cards, as it was at the start. */
 typedef struct seat {
@@ -61,11 +88,16 @@ typedef enum stop_cause {
 } stop_cause;
 
 typedef struct attempt {
-    /* Placed, it waits for the owner's word. Draining, it has ended and its memory is not back. */
-    enum { PLACED, RUNNING, DRAINING } phase;
+    /* Placed, it waits for the word of the owner or its node. Doubted, it has failed, perhaps only
+     * because its node is going down. Draining, it has ended and its memory is not back. */
+    enum { PLACED, RUNNING, DOUBTED, DRAINING } phase;
     int index;
     int64_t token, since;
     keeper_link *keeper;
+
+    node *node;    /* in a head, until the attempt has ended */
+    int64_t place; /* its index there */
+    text ending;   /* what the node said of a doubted attempt */
 
     card_set cards;
     LIST(seat) seats;
@@ -118,13 +150,20 @@ typedef struct supervisor {
     pid_t owner_pid;
     int signals, listener, server, lock;
     char control_name[32];
-    LIST(channel *) clients;
+    LIST(client *) clients;
+
+    enum { ALONE, HEAD, BRANCH } role;
+    LIST(node *) nodes;
+    int demand;                   /* for places on nodes, as the owner last heard it */
+    char hindrance[MESSAGE_SIZE]; /* to getting nodes, in the owner's words */
+    bool is_invited, head_judges; /* of a branch */
 
     bool is_open, is_going, is_closed, is_stopping;
     bool runs_python, asks_first, is_temporary;
     covey_status halt_status;
     char halt[MESSAGE_SIZE];
     char *folder;
+    char *home; /* has the jobs' files: the same folder, unless a branch shares its head's */
     text metric_rules;
     options options;
     store store;
@@ -168,8 +207,29 @@ void hear_owner(supervisor *s);
 __attribute__((format(printf, 2, 3))) void tell_owner(supervisor *s, const char *format, ...);
 
 /* control.c */
+/* Packs the whole answer to a job's request: "ok" or "refused", and the rest. */
+void answer_job(text *answer, supervisor *s, attempt *a, field question);
 void notice_once(supervisor *s, const char *notice);
-void hear_client(supervisor *s, channel *client);
+void hear_client(supervisor *s, client *c);
+
+/* head.c */
+void adopt_node(supervisor *s, channel *link, const char *name);
+void hear_nodes(supervisor *s);
+void tend_nodes(supervisor *s);
+void stop_on_node(supervisor *s, attempt *a);
+void confirm_failure(supervisor *s, attempt *a);
+/* Whether a job that has lost its node gets another at no cost. If not, adds why. */
+bool excuse_loss(supervisor *s, const attempt *a, text *message);
+void dismiss_node(node *n);
+
+/* branch.c */
+void obey_head(supervisor *s, const char *verb, field message);
+void fill_blank(supervisor *s, int64_t index, field message);
+/* Whether there is a fresh job to place. An invited branch makes blank ones for its head to fill.
+ */
+bool has_fresh_job(supervisor *s);
+void ask_head(supervisor *s, attempt *a, client *c, field question);
+void pass_answer(supervisor *s, field message);
 
 /* queue.c */
 void finish_job(supervisor *s, int index, const job_end *end, field tail, field details);
@@ -199,20 +259,25 @@ void learn_gpu_need(supervisor *s, attempt *a, bool is_warm);
 
 /* schedule.c */
 void schedule(supervisor *s);
+void announce_wait(supervisor *s, const char *reason, bool is_for_others);
 
 /* launch.c */
 int free_port(supervisor *s);
 void launch(supervisor *s, attempt *a);
+void announce_start(supervisor *s, const attempt *a, const char *devices);
 void dismiss_keeper(keeper_link *keeper);
 
 /* attempt.c */
+attempt *add_attempt(supervisor *s, int index);
 void hear_keeper(supervisor *s, attempt *a);
 void take_outcome(supervisor *s, attempt *a, field message);
 void stop_attempt(supervisor *s, attempt *a, stop_cause cause, double grace);
+void end_attempt(supervisor *s, attempt *a, const remains *r);
 void meet_deadline(supervisor *s, attempt *a);
 void free_attempt(attempt *a);
 
 /* reports.c */
+void note_report(supervisor *s, attempt *a);
 void take_printed_report(supervisor *s, attempt *a, field report);
 covey_status take_report(text *answer, supervisor *s, attempt *a, field report);
 covey_status take_copy(supervisor *s, attempt *a, field message);
@@ -242,12 +307,4 @@ void sweep_states(supervisor *s);
 void delete_all_states(supervisor *s);
 
 /* conclude.c */
-typedef struct remains {
-    const char *mishap; /* of covey's own, which leaves no status; or NULL */
-    int status;
-    bool was_stopped, left_processes;
-    int64_t peak_memory;
-    field tail;
-} remains;
-
 void conclude(supervisor *s, attempt *a, const remains *r);

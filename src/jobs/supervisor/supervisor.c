@@ -25,7 +25,9 @@ static void list_channels(channels *all, supervisor *s)
         if (s->attempts.items[i]->keeper)
             LIST_ADD(*all, &s->attempts.items[i]->keeper->channel);
     for (int i = 0; i < s->clients.count; i++)
-        LIST_ADD(*all, s->clients.items[i]);
+        LIST_ADD(*all, &s->clients.items[i]->channel);
+    for (int i = 0; i < s->nodes.count; i++)
+        LIST_ADD(*all, &s->nodes.items[i]->channel);
 }
 
 static struct pollfd watch_channel(channel *c)
@@ -45,9 +47,9 @@ static double next_deadline(const supervisor *s)
 static void accept_clients(supervisor *s)
 {
     for (int fd; (fd = control_accept(s->listener)) >= 0;) {
-        channel *client = allocate(1, sizeof *client);
-        client->fd = fd;
-        LIST_ADD(s->clients, client);
+        client *c = allocate(1, sizeof *c);
+        c->channel.fd = fd;
+        LIST_ADD(s->clients, c);
     }
     if (errno == EMFILE) {
         halt(s, COVEY_SYSTEM, "too many files are open; raise the limit with ulimit -n");
@@ -91,11 +93,11 @@ static void exchange(supervisor *s, int owner_watch, poll_set *set, channels *al
 static void serve_clients(supervisor *s)
 {
     for (int i = s->clients.count - 1; i >= 0; i--) {
-        channel *client = s->clients.items[i];
-        hear_client(s, client);
-        if (client->ended) {
-            channel_close(client);
-            free(client);
+        client *c = s->clients.items[i];
+        hear_client(s, c);
+        if (c->channel.ended) {
+            channel_close(&c->channel);
+            free(c);
             LIST_REMOVE(s->clients, i);
         }
     }
@@ -125,6 +127,7 @@ static void record(supervisor *s)
 static void react(supervisor *s)
 {
     serve_clients(s);
+    hear_nodes(s);
     for (int i = 0; i < s->attempts.count; i++) {
         attempt *a = s->attempts.items[i];
         if (a->keeper)
@@ -159,10 +162,12 @@ static void wind_up(supervisor *s)
     for (int i = 0; i < s->attempts.count; i++)
         free_attempt(s->attempts.items[i]);
     for (int i = 0; i < s->clients.count; i++) {
-        channel_flush(s->clients.items[i]);
-        channel_close(s->clients.items[i]);
+        channel_flush(&s->clients.items[i]->channel);
+        channel_close(&s->clients.items[i]->channel);
         free(s->clients.items[i]);
     }
+    for (int i = 0; i < s->nodes.count; i++)
+        dismiss_node(s->nodes.items[i]);
     for (int i = 0; i < s->jobs.count; i++) {
         free(s->jobs.items[i].payload);
         free(s->jobs.items[i].setback);
@@ -172,9 +177,15 @@ static void wind_up(supervisor *s)
     cards_close(&s->cards);
     if (s->lock >= 0)
         close(s->lock);
-    void *blocks[] = {s->idle_keepers.items,   s->attempts.items, s->clients.items,
-                      s->jobs.items,           s->again.items,    s->metric_rules.data,
-                      s->survey.holdings.items};
+    void *blocks[] = {s->idle_keepers.items,
+                      s->attempts.items,
+                      s->clients.items,
+                      s->jobs.items,
+                      s->again.items,
+                      s->metric_rules.data,
+                      s->survey.holdings.items,
+                      s->nodes.items,
+                      s->home};
     for (int i = 0; i < LENGTH(blocks); i++)
         free(blocks[i]);
 }

@@ -1,0 +1,1 @@
+"""Runs the jobs of `covey.map` on the nodes of a cluster."""

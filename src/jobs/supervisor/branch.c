@@ -1,0 +1,70 @@
+/* A branch runs, on one node, the jobs of a run whose head is elsewhere. It places blank jobs, and
+ * the head fills in each that has found room; so no job waits on one node while another is free. */
+#include "jobs/supervisor/state.h"
+
+bool has_fresh_job(supervisor *s)
+{
+    if (s->role == BRANCH && !s->is_invited)
+        return false;
+    if (s->role == BRANCH && s->next_fresh == s->jobs.count) {
+        LIST_ADD(s->jobs, (job){.state = JOB_QUEUED, .id = UNKNOWN});
+        s->unfinished++;
+    }
+    return s->next_fresh < s->jobs.count;
+}
+
+void fill_blank(supervisor *s, int64_t index, field message)
+{
+    if (index < 0 || index >= s->jobs.count || s->jobs.items[index].state != JOB_ACTIVE)
+        return;
+    job *j = &s->jobs.items[index];
+    j->id = take_number(&message);
+    j->position = (int)take_number(&message);
+    j->seed = take_number(&message);
+    j->attempts = (int)take_number(&message);
+    const char *setback = take_string(&message);
+    j->setback = *setback ? copy_string(setback) : NULL;
+    field payload = take_field(&message);
+    j->payload = copy_bytes(payload.data, payload.length);
+    j->payload_length = payload.length;
+}
+
+void obey_head(supervisor *s, const char *verb, field message)
+{
+    if (!equal(verb, "invite"))
+        return;
+    s->is_invited = take_number(&message);
+    s->workload = (int)take_number(&message);
+    s->head_judges = take_number(&message);
+    s->is_going = true;
+    schedule_now(s);
+}
+
+static bool publishes_state(field report)
+{
+    for (int skipped = 0; skipped < 3; skipped++) /* the token, step and metrics */
+        take_field(&report);
+    return take_number(&report) != 0;
+}
+
+void ask_head(supervisor *s, attempt *a, client *c, field question)
+{
+    field rest = question;
+    bool is_report = equal(take_string(&rest), "report");
+    if (is_report)
+        note_report(s, a);
+    /* A job may report every batch, and an answer can take a good part of a second. */
+    c->ticket = is_report && !s->head_judges && !publishes_state(rest) ? 0 : ++s->tokens;
+    if (!c->ticket)
+        SEND(&c->channel, STRING("ok"));
+    SEND(&s->owner, STRING("ask"), NUMBER(a->index), NUMBER(c->ticket), BYTES(question));
+}
+
+void pass_answer(supervisor *s, field message)
+{
+    take_field(&message);
+    int64_t ticket = take_number(&message);
+    for (int i = 0; i < s->clients.count; i++)
+        if (s->clients.items[i]->ticket == ticket)
+            PACK(&s->clients.items[i]->channel.out, BYTES(take_field(&message)));
+}

@@ -1,0 +1,143 @@
+"""covey.Slurm, on a real Slurm."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import local_slurm
+import pytest
+import torch
+from local_slurm import queue, slurm
+
+import covey
+from fake_gpus import Card
+from helpers import most_at_once, ps, script, wait_until
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster(loopback_only):
+    with pytest.MonkeyPatch.context() as environment, local_slurm.running(environment):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _leaves_no_allocation():
+    yield
+    try:
+        wait_until(lambda: not queue())
+    finally:
+        slurm("scancel", "--user=0")
+
+
+def test_fifty_jobs_in_two_submissions():
+    data = covey.share(torch.arange(1_000_000))
+
+    def work(i):
+        began, job = time.time(), covey.job()
+        job.report({"i": i})
+        print("this is", i)
+        if i == 7:
+            raise KeyError("seven")
+        Path(f"seen-{os.environ['SLURM_JOB_ID']}").touch()
+        while len(list(Path().glob("seen-*"))) < 2:
+            time.sleep(0.05)
+        variables = os.environ["SLURM_JOB_ID"], os.environ["PREPARED"]
+        return int(data[i]), job.index, job.seed, variables, (began, time.time())
+
+    backend = covey.Slurm(2, cpus_per_task=2, time="10", setup="export PREPARED=yes")
+    options = {"backend": backend, "dir": "run", "errors": "return", "seed": 1}
+    results = covey.map(work, range(50), **options)
+    assert results.reports == [[{"i": i}] for i in range(50)]
+    failure = results.pop(7)
+    assert (failure.message, failure.log[:9]) == ("KeyError: 'seven'", "this is 7")
+    values, indices, seeds, variables, spans = zip(*results, strict=True)
+    assert list(values) == list(indices) == [i for i in range(50) if i != 7]
+    assert [prepared for _, prepared in set(variables)] == ["yes"] * 2
+    assert 2 <= most_at_once(spans) <= 4
+    assert {job["node"] for job in ps("run")} == {f"localhost/{id}" for id, _ in variables}
+    assert list(seeds[:2]) == covey.map(lambda _: covey.job().seed, range(2), seed=1)
+
+    # What is done needs no allocation, which this partition would never give.
+    options["backend"] = covey.Slurm(partition="closed")
+    assert covey.map(work, range(7), **options) == results[:7]
+
+
+def counting(_):
+    """Saves at each step, and waits at the third, unless it has resumed."""
+    job, counter = covey.job(), torch.nn.Linear(1, 1, bias=False)
+    counter.weight.data.zero_()
+    start = job.resume({"counter": counter})
+    for step in range(start, 6):
+        counter.weight.data += 1
+        job.report({"step": step}, state={"counter": counter})
+        if step == 2:
+            Path(f"waiting-{job.index}").touch()
+            time.sleep(600)
+    return start, counter.weight.item()
+
+
+def pre_empt(_):
+    cores = f"--cpus-per-task={local_slurm.CORES}"
+    assert slurm("sbatch", "--partition=urgent", cores, "--wrap=true")
+
+
+def run_out_of_time(allocation):
+    slurm("scontrol", "update", f"JobId={allocation}", "EndTime=now+1")
+
+
+@pytest.mark.parametrize(
+    ("mishap", "state"), [(pre_empt, "PREEMPTED"), (run_out_of_time, "TIMEOUT")]
+)
+def test_jobs_resume_in_a_new_allocation(mishap, state, caplog):
+    backend = covey.Slurm(1, cpus_per_task=2, time="10")
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(covey.map, counting, range(2), backend=backend, timeout=100)
+        wait_until(lambda: len(list(Path().glob("waiting-*"))) == 2 or call.done(), 60)
+        (allocation,) = queue()
+        mishap(allocation)
+        while not call.done():
+            assert len(queue("--partition=usual")) <= 1
+            time.sleep(0.2)
+    assert call.result() == [(3, 6.0)] * 2
+    assert call.result().reports == [[{"step": step} for step in range(6)]] * 2
+    assert f"JobState={state}" in slurm("scontrol", "show", "job", allocation)
+    assert f"job 0 will run again: lost its place on localhost/{allocation}" in caplog.text
+
+
+def test_jobs_keep_to_the_allocations_gpus_and_share_them(gpus):
+    gpus.install(Card(), Card(), Card())
+
+    def work(_):
+        began = time.time()
+        time.sleep(1)
+        return os.environ["CUDA_VISIBLE_DEVICES"], (began, time.time())
+
+    backend = covey.Slurm(cpus_per_task=2, setup="export CUDA_VISIBLE_DEVICES=2")
+    cards, spans = zip(*covey.map(work, range(4), backend=backend, jobs_per_gpu=2), strict=True)
+    assert set(cards) <= {"2", gpus.uuid(2)}
+    assert most_at_once(spans) == 2
+
+
+def test_what_can_never_work_is_an_error_with_the_cause():
+    with pytest.raises(ValueError, match=r"sbatch refuses .*nowhere.*[Ii]nvalid partition"):
+        covey.map(abs, [0], backend=covey.Slurm(partition="nowhere"))
+    with pytest.raises(RuntimeError, match=r"(?s)before covey had started.*no such module"):
+        covey.map(abs, [0], backend=covey.Slurm(setup="echo no such module; exit 1"))
+    with pytest.raises(ValueError, match=r"no job can run in Slurm.*GPU"):
+        covey.map(abs, [0], backend=covey.Slurm(), gpus=1)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_caller_that_ends_gives_its_allocations_back(ending, start):
+    source = """
+        import covey
+        covey.map(abs, range(5), backend=covey.Slurm(3, partition="closed"))
+    """
+    caller = start(program=script(source))
+    wait_until(lambda: len(queue()) == 3, 60)
+    assert "waits for Slurm to start an allocation (PartitionDown)" in caller.stderr.readline()
+    caller.send_signal(ending)
+    wait_until(lambda: not queue())
+    assert caller.wait(30) == -ending
