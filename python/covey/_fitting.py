@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from covey import _optimizers as optimizers
+from covey import _report
 from covey._engine import Engine
 from covey._inference import Inference, Metrics, evaluate
 from covey._interrupt import Interrupts
@@ -19,7 +20,7 @@ from covey._messages import blaming, warn
 from covey._population import lineage
 from covey._population.fleets import Population, Standing
 from covey._population.lineage import Copy, Values
-from covey._population.policies import Policy
+from covey._population.policies import Mode, Policy
 from covey._progress import Progress
 from covey._sources import Sources
 from covey._training import Tally, report_divergence, train_epoch, training_routing, with_gradients
@@ -45,10 +46,39 @@ class History:
     stopped: dict[int, int] = field(default_factory=dict)
     lineage: list[Copy] = field(default_factory=list)
     _origins: list[Values] = field(default_factory=list, repr=False)
+    # The policy's name, metric and mode, since the policy itself may not pickle.
+    _ranking: tuple[str, str, Mode] | None = field(default=None, repr=False)
+    _epochs_before: Sequence[int] = field(default=(), repr=False)
 
     def schedule(self, member: int) -> list[tuple[int, Values]]:
         """Under PBT, each set of values that its weights trained with, and from which epoch."""
         return lineage.schedule(self.lineage, self._origins or [{}] * len(self.configs), member)
+
+    def report(
+        self,
+        html: _report.File | None = None,
+        *,
+        csv: _report.File | None = None,
+        json: _report.File | None = None,
+        tensorboard: _report.File | None = None,
+        configs: Sequence[Mapping[str, Any]] | None = None,
+        metric: str | None = None,
+        mode: Mode | None = None,
+    ) -> str:
+        """Gives the leaderboard as text, and writes the files that `covey report` would.
+
+        Args:
+            html, csv, json: files to write.
+            tensorboard: a folder for event files.
+            configs: for each member, settings that its optimizer does not show, such as a width.
+            metric, mode: what ranks the members, and whether "min" or "max" is best. By default
+                the policy's, or else the validation's accuracy, or else the loss.
+        """
+        files = {"html": html, "csv": csv, "json": json, "tensorboard": tensorboard}
+        return _report.report(self, files, configs, metric, mode)
+
+    def _repr_html_(self) -> str:
+        return _report.for_notebook(self)
 
 
 def _plateau_metric(member: Member) -> str | None:
@@ -109,6 +139,10 @@ class Fit:
         self._runs_user_code = self._may_change_data or any(
             m.scheduler is not None for m in members
         )
+        self._ranking = policy and (policy._options()["policy"], policy.metric, policy.mode)
+        self._epochs_before = [
+            self._population.epochs() if self._population else m.epochs for m in members
+        ]
         self._losses: list[Tensor] = []
         self._scores: list[dict[str, Tensor]] = []
 
@@ -227,7 +261,7 @@ class Fit:
         loss = table(self._losses)
         validation = {name: table([row.get(name, blank) for row in self._scores]) for name in names}
         if population is None:
-            return History(loss, validation, configs)
+            return History(loss, validation, configs, _epochs_before=self._epochs_before)
         if values := population.values():
             configs = [_config(m) | own for m, own in zip(self._members, values, strict=True)]
         return History(
@@ -237,4 +271,6 @@ class Fit:
             population.stopped,
             population.lineage(),
             population.origins(),
+            self._ranking,
+            self._epochs_before,
         )

@@ -1,8 +1,9 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
+include(report/page/embed.cmake)
 
 # All but main, for the tests and the fuzzer to link too.
-add_library(command_parts STATIC ${sources})
+add_library(command_parts STATIC ${sources} ${page_text})
 target_link_libraries(command_parts PUBLIC supervisor_objects keeper_objects covey_archive)
 
 add_executable(covey_command main.c)

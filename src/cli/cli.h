@@ -12,7 +12,10 @@ int devices_main(char **arguments);
 int ps_main(char **arguments);
 int logs_main(char **arguments);
 int cancel_main(char **arguments);
+int report_main(char **arguments);
 int doctor_main(char **arguments);
+/* Like `covey report`, on a fleet's history from standard input. */
+int fleet_report_main(char **arguments);
 /* The doctor's process for one GPU. */
 int examine_main(void);
 
@@ -25,9 +28,12 @@ int64_t parse_job(const char *word);
 __attribute__((format(printf, 1, 2))) void say(const char *format, ...);
 __attribute__((format(printf, 1, 2))) _Noreturn void refuse(const char *format, ...);
 
+/* An optional file is the next word, unless that is a flag or a folder; the value is then NULL. */
+typedef enum flag_value { NO_VALUE, A_VALUE, AN_OPTIONAL_FILE } flag_value;
+
 typedef struct flag {
     const char *name; /* with its dashes */
-    bool has_value;
+    flag_value takes;
 } flag;
 
 typedef struct flag_reader {

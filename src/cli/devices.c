@@ -86,7 +86,7 @@ static void print_table(const card_list *list, const ledger *l)
 
 int devices_main(char **arguments)
 {
-    static const flag flags[] = {{"--json", false}};
+    static const flag flags[] = {{"--json", NO_VALUE}};
     flag_reader r = {arguments, "devices", HELP, flags, .flag_count = LENGTH(flags)};
     bool as_json = false;
     for (int found; (found = next_flag(&r)) != NO_MORE; as_json = true)

@@ -193,7 +193,7 @@ static bool check_cards(void)
 
 int doctor_main(char **arguments)
 {
-    static const flag flags[] = {{"--python", true}};
+    static const flag flags[] = {{"--python", A_VALUE}};
     flag_reader r = {arguments, "doctor", HELP, flags, .flag_count = LENGTH(flags)};
     char path[PATH_MAX];
     const char *python = python_beside_covey(path);

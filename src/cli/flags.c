@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 static void say_with(const char *format, va_list arguments)
 {
@@ -44,6 +45,12 @@ static bool spells(const char *word, size_t length, const char *name)
     return !name[length];
 }
 
+static bool can_be_file(const char *word)
+{
+    struct stat found;
+    return word && (word[0] != '-' || !word[1]) && (stat(word, &found) || !S_ISDIR(found.st_mode));
+}
+
 int next_flag(flag_reader *r)
 {
     if (*r->rest && !r->is_past_flags && equal(*r->rest, "--")) {
@@ -64,12 +71,14 @@ int next_flag(flag_reader *r)
         const flag *f = &r->flags[i];
         if (!spells(word, length, f->name))
             continue;
-        if (!f->has_value && word[length])
+        if (f->takes == NO_VALUE && word[length])
             refuse("%s takes no value", f->name);
-        if (f->has_value && !word[length] && (!*r->rest || starts_with(*r->rest, "--")))
+        if (f->takes == A_VALUE && !word[length] && (!*r->rest || starts_with(*r->rest, "--")))
             refuse("%s needs a value", f->name);
-        if (f->has_value)
-            r->value = word[length] ? word + length + 1 : *r->rest++;
+        if (word[length])
+            r->value = word + length + 1;
+        else if (f->takes != NO_VALUE)
+            r->value = f->takes == A_VALUE || can_be_file(*r->rest) ? *r->rest++ : NULL;
         return i;
     }
     refuse("%.*s is not an option of `covey %s`; see `covey %s --help`", (int)length, word,

@@ -83,7 +83,7 @@ int64_t parse_job(const char *word)
 
 int logs_main(char **arguments)
 {
-    static const flag flags[] = {{"--follow", false}, {"-f", false}};
+    static const flag flags[] = {{"--follow", NO_VALUE}, {"-f", NO_VALUE}};
     flag_reader reader = {arguments, "logs", HELP, flags, .flag_count = LENGTH(flags)};
     const char *folder = NULL;
     job_ids ids = {0};

@@ -20,6 +20,7 @@ static const char HELP[] =
     "  ps       show the runs in progress, or the jobs of one run\n"
     "  logs     print or follow what jobs wrote\n"
     "  cancel   end some of a run's jobs, or all\n"
+    "  report   rank a run's jobs, and export them as CSV, JSON, a page or for TensorBoard\n"
     "  doctor   check the set-up, and try covey's own kernels on each GPU\n"
     "\n"
     "  covey run --grid lr=0.1,0.01 -- python train.py --lr {lr}\n"
@@ -41,8 +42,9 @@ static int dispatch(const char *verb, char **rest)
     static const struct {
         const char *name;
         int (*main)(char **);
-    } commands[] = {{"run", run_main},   {"devices", devices_main}, {"ps", ps_main},
-                    {"logs", logs_main}, {"cancel", cancel_main},   {"doctor", doctor_main}};
+    } commands[] = {{"run", run_main},      {"devices", devices_main}, {"ps", ps_main},
+                    {"logs", logs_main},    {"cancel", cancel_main},   {"report", report_main},
+                    {"doctor", doctor_main}};
     bool asks_help = equal(verb, "help") && *rest;
     for (int i = 0; i < LENGTH(commands); i++)
         if (equal(asks_help ? *rest : verb, commands[i].name))
@@ -61,6 +63,8 @@ static int dispatch(const char *verb, char **rest)
         return probe_main();
     if (equal(verb, "--examine"))
         return examine_main();
+    if (equal(verb, "--report"))
+        return fleet_report_main(rest);
     refuse("\"%s\" is not a command; see `covey --help`", verb);
 }
 

@@ -81,7 +81,7 @@ static void show_runs(bool as_json)
 
 int ps_main(char **arguments)
 {
-    static const flag flags[] = {{"--json", false}};
+    static const flag flags[] = {{"--json", NO_VALUE}};
     flag_reader r = {arguments, "ps", HELP, flags, .flag_count = LENGTH(flags)};
     const char *folder = NULL;
     bool as_json = false;

@@ -59,12 +59,14 @@ static const char HELP[] =
 enum { GRID, TABLE, LINES, DIR, METRIC, PRINT, JSON, QUIET, DRY_RUN, FIRST_RESOURCE };
 
 static const flag FLAGS[] = {
-    {"--grid", true},     {"--table", true},     {"--file", true},       {"--dir", true},
-    {"--metric", true},   {"--print", false},    {"--json", false},      {"--quiet", false},
-    {"--dry-run", false}, {"--gpus", true},      {"--gpu-memory", true}, {"--jobs-per-gpu", true},
-    {"--cpus", true},     {"--timeout", true},   {"--retries", true},    {"--max-jobs", true},
-    {"--seed", true},     {"--policy", true},    {"--maximize", true},   {"--minimize", true},
-    {"--grace", true},    {"--reduction", true}, {"--patience", true},
+    {"--grid", A_VALUE},      {"--table", A_VALUE},      {"--file", A_VALUE},
+    {"--dir", A_VALUE},       {"--metric", A_VALUE},     {"--print", NO_VALUE},
+    {"--json", NO_VALUE},     {"--quiet", NO_VALUE},     {"--dry-run", NO_VALUE},
+    {"--gpus", A_VALUE},      {"--gpu-memory", A_VALUE}, {"--jobs-per-gpu", A_VALUE},
+    {"--cpus", A_VALUE},      {"--timeout", A_VALUE},    {"--retries", A_VALUE},
+    {"--max-jobs", A_VALUE},  {"--seed", A_VALUE},       {"--policy", A_VALUE},
+    {"--maximize", A_VALUE},  {"--minimize", A_VALUE},   {"--grace", A_VALUE},
+    {"--reduction", A_VALUE}, {"--patience", A_VALUE},
 };
 
 typedef struct sources {

@@ -13,11 +13,10 @@ void add_printable(text *to, const char *data, size_t length)
     for (size_t i = 0, size; i < length; i += size) {
         if ((size = escape_length(data + i, length - i)))
             continue;
-        const unsigned char *bytes = (const unsigned char *)data + i;
         size = utf8_length(data + i, length - i);
         if (!size)
             text_add_char(to, '?');
-        else if (*bytes < ' ' || *bytes == 0x7F || (*bytes == 0xC2 && bytes[1] < 0xA0))
+        else if (is_control(data + i))
             text_add_char(to, ' ');
         else
             text_add(to, data + i, size);

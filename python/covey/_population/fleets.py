@@ -142,6 +142,9 @@ class Population:
             values = {key: attribute.read() for key, attribute in knobs.attributes().items()}
             member.varied |= lineage.encode(values, self._space)
 
+    def epochs(self) -> int:
+        return len(self._record["scores"])
+
     def active(self) -> list[Member]:
         return [m for position, m in enumerate(self._members) if position not in self.stopped]
 

@@ -23,6 +23,12 @@ size_t utf8_length(const char *data, size_t available)
     return code < smallest[length] || code > 0x10FFFF || is_surrogate ? 0 : length;
 }
 
+bool is_control(const char *character)
+{
+    const unsigned char *bytes = (const unsigned char *)character;
+    return *bytes < ' ' || *bytes == 0x7F || (*bytes == 0xC2 && bytes[1] < 0xA0);
+}
+
 void json_string(text *to, const char *data, size_t length)
 {
     text_add_char(to, '"');
@@ -34,8 +40,8 @@ void json_string(text *to, const char *data, size_t length)
             text_format(to, "\\%c", data[i]);
         else if (data[i] == '\n')
             text_add_string(to, "\\n");
-        else if ((unsigned char)data[i] < ' ')
-            text_format(to, "\\u%04x", data[i]);
+        else if (is_control(data + i))
+            text_format(to, "\\u%04x", (unsigned char)data[i + size - 1]);
         else
             text_add(to, data + i, size);
     }
@@ -55,6 +61,14 @@ void json_number(text *to, double number)
             break;
     }
     text_add_string(to, digits);
+}
+
+void json_finite(text *to, double number)
+{
+    if (isfinite(number))
+        json_number(to, number);
+    else
+        text_add_string(to, "null");
 }
 
 static size_t special_number_length(const char *json)

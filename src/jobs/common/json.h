@@ -5,11 +5,15 @@
 
 /* The length of the valid UTF-8 character at `data`, or 0. */
 size_t utf8_length(const char *data, size_t available);
+/* Whether a terminal might act on this valid character. */
+bool is_control(const char *character);
 
 /* Bytes that are not UTF-8 become U+FFFD. */
 void json_string(text *to, const char *data, size_t length);
 /* The shortest form that reads back exactly; NaN and Infinity as Python spells them. */
 void json_number(text *to, double number);
+/* With null in place of those. */
+void json_finite(text *to, double number);
 /* Copies JSON, with null in place of those. */
 void json_strict(text *to, const char *json);
 /* Adds `"name": `, after a comma unless the object has only just begun. */

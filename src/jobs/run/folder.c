@@ -38,7 +38,7 @@ const char *folder_job_path(text *path, const char *folder, job_file file, int64
     return text_string(path);
 }
 
-static bool make_with_parents(const char *folder)
+bool make_with_parents(const char *folder)
 {
     char *partial = copy_string(folder);
     for (char *slash = partial; *slash && (slash = strchr(slash + 1, '/'));) {

@@ -12,6 +12,9 @@ typedef enum job_file { JOB_FOLDER, JOB_LOG, JOB_RESULT } job_file;
 const char *folder_path(text *path, const char *folder, const char *name);
 const char *folder_job_path(text *path, const char *folder, job_file file, int64_t id);
 
+/* False with errno set. */
+bool make_with_parents(const char *folder);
+
 typedef struct writer {
     pid_t owner;
     char host[256], control[64];

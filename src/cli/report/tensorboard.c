@@ -1,0 +1,177 @@
+/* TensorBoard's event files: a folder for each member, and in it records that each hold an Event, a
+ * protocol buffer. Numbers are little-endian, as on every machine that covey supports. */
+#include "cli/report/formats.h"
+#include "jobs/common/clock.h"
+#include "jobs/run/folder.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { LONGEST_LABEL = 100 };
+
+/* A field's number times 8, plus its type: 0 for an integer, 1 a double, 2 bytes and 5 a float. */
+enum {
+    EVENT_WALL_TIME = 1 * 8 + 1,
+    EVENT_STEP = 2 * 8,
+    EVENT_FILE_VERSION = 3 * 8 + 2,
+    EVENT_SUMMARY = 5 * 8 + 2,
+    EVENT_SESSION_LOG = 7 * 8 + 2,
+    SUMMARY_VALUE = 1 * 8 + 2,
+    VALUE_TAG = 1 * 8 + 2,
+    VALUE_SIMPLE = 2 * 8 + 5,
+};
+
+static void add_varint(text *to, uint64_t number)
+{
+    for (; number >= 0x80; number >>= 7)
+        text_add_char(to, (char)(number | 0x80));
+    text_add_char(to, (char)number);
+}
+
+static void add_bytes(text *to, int key, const char *data, size_t length)
+{
+    add_varint(to, (uint64_t)key);
+    add_varint(to, length);
+    text_add(to, data, length);
+}
+
+static uint32_t masked_crc32c(const char *data, size_t length)
+{
+    static uint32_t table[256];
+    for (uint32_t i = table[1] ? 256 : 0; i < 256; i++) {
+        table[i] = i;
+        for (int bit = 0; bit < 8; bit++)
+            table[i] = table[i] >> 1 ^ (table[i] & 1 ? 0x82F63B78U : 0);
+    }
+    uint32_t crc = ~0U;
+    for (size_t i = 0; i < length; i++)
+        crc = table[(crc ^ (unsigned char)data[i]) & 0xFF] ^ crc >> 8;
+    crc = ~crc;
+    return (crc >> 15 | crc << 17) + 0xA282EAD8U;
+}
+
+static void add_checked(text *to, const void *data, size_t length)
+{
+    uint32_t check = masked_crc32c(data, length);
+    text_add(to, data, length);
+    text_add(to, (const char *)&check, sizeof check);
+}
+
+static void add_event(text *to, double time, double step, int key, const char *data, size_t length)
+{
+    text event = {0};
+    add_varint(&event, EVENT_WALL_TIME);
+    text_add(&event, (const char *)&time, sizeof time);
+    add_varint(&event, EVENT_STEP);
+    add_varint(&event, fabs(step) < 0x1p63 ? (uint64_t)(int64_t)step : 0);
+    add_bytes(&event, key, data, length);
+    uint64_t size = event.length;
+    add_checked(to, &size, sizeof size);
+    add_checked(to, event.data, event.length);
+    text_free(&event);
+}
+
+typedef struct scalar {
+    const point *at;
+    const char *name;
+} scalar;
+
+static void add_scalar(text *to, double time, scalar s)
+{
+    text tag = {0}, value = {0}, summary = {0};
+    float single = (float)s.at->value;
+    add_printable(&tag, s.name, strlen(s.name));
+    add_bytes(&value, VALUE_TAG, text_string(&tag), tag.length);
+    add_varint(&value, VALUE_SIMPLE);
+    text_add(&value, (const char *)&single, sizeof single);
+    add_bytes(&summary, SUMMARY_VALUE, value.data, value.length);
+    add_event(to, time, s.at->step, EVENT_SUMMARY, summary.data, summary.length);
+    text_free(&tag);
+    text_free(&value);
+    text_free(&summary);
+}
+
+static int compare_scalars(const void *first, const void *second)
+{
+    const scalar *a = first, *b = second;
+    return a->at->report == b->at->report  ? strcmp(a->name, b->name)
+           : a->at->report < b->at->report ? -1
+                                           : 1;
+}
+
+/* In the order of the reports, so that a job's later reports only lengthen it. */
+static void add_events(text *to, const study *s, const entrant *e)
+{
+    static const char VERSION[] = "brain.Event:2", STARTED[] = {1 * 8, 1};
+    LIST(scalar) all = {0};
+    for (int i = 0; i < e->cells.count; i++)
+        for (int j = 0; j < e->cells.items[i].curve.count; j++)
+            LIST_ADD(all, (scalar){&e->cells.items[i].curve.items[j], s->columns.items[i].name});
+    if (!all.count)
+        return;
+    qsort(all.items, (size_t)all.count, sizeof *all.items, compare_scalars);
+    double time = e->attempts.count ? e->attempts.items[0].started : calendar_time();
+    add_event(to, time, 0, EVENT_FILE_VERSION, VERSION, strlen(VERSION));
+    /* TensorBoard then drops what earlier files hold from this step on. */
+    add_event(to, time, all.items[0].at->step, EVENT_SESSION_LOG, STARTED, sizeof STARTED);
+    for (int i = 0; i < all.count; i++)
+        add_scalar(to, time, all.items[i]);
+    free(all.items);
+}
+
+static const char *events_path(text *path, const char *folder, int generation)
+{
+    text_cut(path, 0);
+    text_format(path, "%s/events.out.tfevents.%010d.covey", folder, generation);
+    return text_string(path);
+}
+
+/* TensorBoard reads each byte once, so a history that was rewritten needs a later file. */
+static bool extend_events(const char *folder, const text *events)
+{
+    text path = {0}, written = {0};
+    int generation = 0;
+    while (access(events_path(&path, folder, generation + 1), F_OK) == 0)
+        generation++;
+    bool is_read = text_read_file(&written, events_path(&path, folder, generation), events->length);
+    bool goes_on = is_read ? memcmp(text_string(&written), events->data, written.length) == 0
+                           : errno == ENOENT;
+    size_t start = goes_on ? written.length : 0;
+    int file = open(events_path(&path, folder, generation + !goes_on),
+                    O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    bool is_written = file >= 0 && write_all(file, events->data + start, events->length - start);
+    is_written &= file >= 0 && close(file) == 0;
+    text_free(&path);
+    text_free(&written);
+    return is_written;
+}
+
+static void add_folder_name(text *to, const study *s, const entrant *e)
+{
+    text_format(to, "%s-%" PRId64 "%s", s->noun, e->id, *e->label ? "_" : "");
+    for (const char *at = e->label; *at && at < e->label + LONGEST_LABEL; at++)
+        text_format(to, "%c", isalnum((unsigned char)*at) || strchr("=.-+", *at) ? *at : '_');
+}
+
+covey_status write_tensorboard(const char *folder, const study *s)
+{
+    covey_status status = COVEY_OK;
+    text own = {0}, events = {0};
+    for (int i = 0; !status && i < s->entrants.count; i++) {
+        text_cut(&own, 0);
+        text_cut(&events, 0);
+        text_format(&own, "%s/", folder);
+        add_folder_name(&own, s, &s->entrants.items[i]);
+        add_events(&events, s, &s->entrants.items[i]);
+        if (events.length && !(make_with_parents(own.data) && extend_events(own.data, &events)))
+            status = FAIL(COVEY_SYSTEM, "cannot write %.300s: %s", own.data, strerror(errno));
+    }
+    text_free(&own);
+    text_free(&events);
+    return status;
+}
