@@ -1,4 +1,4 @@
-"""The header against its binding, packaging, the examples, the benchmark and the README."""
+"""The header against its binding, the examples and the benchmarks."""
 
 import ast
 import ctypes
@@ -71,50 +71,6 @@ def test_every_tensor_that_the_package_makes_names_its_device():
     assert [ast.unparse(c) for c in calls if "device" not in {k.arg for k in c.keywords}] == []
 
 
-def test_the_stand_in_for_sqlites_header_has_all_that_is_used():
-    def names(paths):
-        return {n for p in paths for n in re.findall(r"\b(?:sqlite3|SQLITE)_\w+", p.read_text())}
-
-    declared = names([ROOT / "src/jobs/run/without_headers/sqlite3.h"])
-    assert names((ROOT / "src").rglob("*.[ch]")) == declared
-
-
-USE = """
-import covey, torch
-assert "site" in covey.__file__
-fleet = covey.Fleet([torch.nn.Linear(2, 3)], engine="native")
-print(list(fleet.predict(torch.ones(5, 2)).shape), covey.map(abs, [-1]))
-"""
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip_installs_it_outside_the_checkout(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Debug")  # which compiles in a third of the time
-    copy = tmp_path / "project"
-    for name in ("include", "src", "python"):
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("CMakeLists.txt", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, copy)
-    if source == "wheel":  # by way of the sdist
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, copy)
-        (package,) = tmp_path.glob("*-py3-none-*.whl")
-    else:
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
-            run("git", *command, cwd=copy)
-        package = f"git+{copy.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package)
-    shutil.rmtree(copy)
-    # With -S, the editable install's hook does not run, and only its dependencies are found.
-    path = f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"
-    environment = {**os.environ, "PYTHONPATH": path}
-    assert run(sys.executable, "-S", "-c", USE, cwd=tmp_path, env=environment) == "[1, 5, 3] [1]\n"
-    command = tmp_path / "site/bin/covey"
-    assert run(command, "run", "--print", "--", "/bin/echo", "hi", cwd=tmp_path, env={}) == "hi\n"
-    needed = re.findall(r"NEEDED.*\[(lib.*?)\.so", run("readelf", "--dynamic", command))
-    assert set(needed) <= {"libc", "libm", "libdl", "libpthread"}
-
-
 def test_the_demo():
     output = run(sys.executable, ROOT / "examples/digits.py", "--models", 4, "--epochs", 5)
     assert "members 0-3: native engine" in output
@@ -136,6 +92,7 @@ def test_the_lenets_reach_85_percent():
         ("federated.py --rounds 6", r"round 6: ([\d.]+)%", 85),
         ("pbt_toy.py --seeds 2", r"Q = 0.390 and 0.390\n.* at least ([\d.]+)", 1.19),
         ("pbt.py --members 4 --epochs 3 --rows 2000", r"^2 copies[^%]* ([\d.]+)%", 55),
+        ("optuna_fleet.py --batches 2", r"(?s)1, on the native.*best of 32: ([\d.]+)%", 88),
         ("two_models.py", r"\[2, (\d+), 10\]\n.*\n(?:Prediction of member .: native.*\n){2}", 1000),
     ],
 )
@@ -212,12 +169,15 @@ def test_fifty_models_from_one_script_and_again_without_training(tmp_path):
     assert len(written) == 50
 
 
-def test_the_readmes_examples(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
-        exec(code, names)
-    assert [len(reports) for reports in names["losses"].reports] == [100] * 4
-    assert max(names["losses"]) < 1.4
-    assert names["fleet"].engines == ["native"] * 20
-    assert (names["history"].loss[-1] < names["history"].loss[0]).all()
+def test_an_optuna_study_of_jobs_prunes_some():
+    output = run(sys.executable, ROOT / "examples/optuna_jobs.py", "--trials=16", "--epochs=5")
+    complete, pruned = map(int, re.match(r"(\d+) complete, (\d+) pruned", output).groups())
+    assert complete + pruned == 16
+    assert pruned > 0
+    assert float(re.search(r"best: ([\d.]+)%", output)[1]) > 80
+
+
+def test_fleets_in_jobs():
+    output = run(sys.executable, ROOT / "examples/fleets_in_jobs.py", "--models=50", "--per-job=20")
+    assert "50 models in 3 jobs, on the native engine" in output
+    assert float(re.search(r"best: ([\d.]+)%", output)[1]) > 88

@@ -2,7 +2,7 @@
 
 #include "cli/cli.h"
 #include "cli/input/decode.h"
-#include "jobs/keeper/metrics.h"
+#include "jobs/commands/metrics.h"
 
 #include <stdlib.h>
 
@@ -35,8 +35,8 @@ static const char HELP[] =
     "\n"
     "Stopping poor jobs early, by a metric whose values count as steps:\n"
     "  --policy NAME        asha or early-stopping, with one of the next two\n"
-    "  --maximize METRIC\n"
-    "  --minimize METRIC\n"
+    "  --maximize METRIC    a higher METRIC is better\n"
+    "  --minimize METRIC    a lower METRIC is better\n"
     "  --grace N            asha: the first step at which jobs are compared (default: 1)\n"
     "  --reduction N        asha: one job in N goes on, for N times as long (default: 4)\n"
     "  --patience N         early-stopping: stop after N steps without a new best\n"

@@ -9,7 +9,7 @@ target_link_libraries(covey_jobs PRIVATE keeper_objects)
 # Its copy of the error message must not be confused with libcovey's.
 target_link_options(covey_jobs PRIVATE "LINKER:-Bsymbolic")
 
-file(GLOB supervisor_sources CONFIGURE_DEPENDS devices/*.c run/*.c supervisor/*.c)
+file(GLOB supervisor_sources CONFIGURE_DEPENDS commands/*.c devices/*.c run/*.c supervisor/*.c)
 add_library(supervisor_objects OBJECT ${supervisor_sources} placement.c)
-target_include_directories(supervisor_objects SYSTEM PUBLIC ${SQLITE_HEADERS})
-target_link_libraries(supervisor_objects PUBLIC ${SQLITE} keeper_objects Threads::Threads)
+target_include_directories(supervisor_objects SYSTEM PUBLIC ${SQLITE_HEADERS} ${PCRE2_HEADERS})
+target_link_libraries(supervisor_objects PUBLIC ${SQLITE} ${PCRE2} keeper_objects Threads::Threads)

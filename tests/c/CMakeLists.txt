@@ -23,6 +23,10 @@ endif()
 target_link_libraries(test_placement PRIVATE command_parts)
 target_link_libraries(test_population PRIVATE command_parts)
 
+if(NOT COVEY_SANITIZE)
+  add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install.sh ${PROJECT_BINARY_DIR})
+endif()
+
 add_library(fuzz_objects OBJECT fuzz_parsers.c)
 target_link_libraries(fuzz_objects PUBLIC command_parts)
 if(COVEY_SANITIZE MATCHES fuzzer)

@@ -2,11 +2,11 @@
  * chooses the parser. */
 #include "cli/input/decode.h"
 #include "cli/input/workload.h"
-#include "cli/terminal.h"
+#include "cli/report/formats.h"
 #include "jobs/common/json.h"
 #include "jobs/common/units.h"
 #include "jobs/devices/cards.h"
-#include "jobs/keeper/metrics.h"
+#include "jobs/commands/metrics.h"
 #include "jobs/run/options.h"
 
 #include <stdlib.h>
@@ -114,6 +114,29 @@ static void as_output(text *input)
     text_free(&made);
 }
 
+/* Whatever a record holds, its report is JSON, and has nothing for a terminal to act on. */
+static void as_record(text *input)
+{
+    study s;
+    require(study_begin(&s, "job", "step") == COVEY_OK);
+    entrant *e = study_add_entrant(&s, 0, "failed", input->data, input->data);
+    cell_set_json(study_cell(&s, e, METRIC, input->data), &s, input->data, strlen(input->data));
+    study_add_object(&s, e, SETTING, "", input->data);
+    study_add_takeover(&s, (takeover){0}, input->data);
+    study_add_entrant(&s, 1, "done", "", "");
+    require(study_rank(&s, (criterion){0}) == COVEY_OK);
+    text made = {0};
+    add_json(&made, &s);
+    require(json_is_valid(&s.json, made.data, made.length));
+    add_csv(&made, &s);
+    add_leaderboard(&made, &s, 2, 30);
+    require(require_utf8(&made) == COVEY_OK);
+    for (size_t i = 0; i < made.length; i += utf8_length(made.data + i, made.length - i))
+        require(made.data[i] == '\n' || !is_control(made.data + i));
+    text_free(&made);
+    study_free(&s);
+}
+
 static void as_messages(text *input)
 {
     channel c = {.in = *input};
@@ -128,7 +151,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static void (*const parsers[])(text *) = {
         as_table,  as_cell,   as_lines,    as_grid_and_command,
-        as_option, as_output, as_messages, as_visible_devices,
+        as_option, as_output, as_messages, as_visible_devices, as_record,
     };
     if (!size)
         return 0;

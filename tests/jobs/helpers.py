@@ -12,6 +12,21 @@ from pathlib import Path
 # `make sanitize` names another build.
 COVEY = os.environ.get("COVEY_TEST_COMMAND") or str(Path(sys.executable).with_name("covey"))
 
+# Text that a spreadsheet, a terminal or a browser would act on. The last needs only quoting.
+UNFRIENDLY = [
+    "=1+1",
+    "@SUM(A1)",
+    " -2+x",
+    "\t+cmd|x",
+    "a;=1+1",
+    "\uff1d1",
+    "\x1b[2J\x1b]0;title\x07\x9b1m\x7f",
+    "</script><script>window.ran = 1</script>",
+    "<img src=x onerror='window.ran = 1'><!--",
+    "STUDY_AS_JSON __proto__",
+    'caf\xe9, "\U0001f426" \\',
+]
+
 
 def command(*arguments, status=0, timeout=60, **options):
     result = subprocess.run(

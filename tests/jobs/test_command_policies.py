@@ -26,9 +26,10 @@ def halving(values):
     return run("--dir=d", "--max-jobs=1", f"--grid=x={values}", *ASHA, "--", "sh", "-c", line)
 
 
-def test_format_2_opens_and_a_later_call_ranks_against_its_jobs():
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_format_opens_and_a_later_call_ranks_against_its_jobs(version):
     """The fixture is halving("2,1")."""
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/run-2-commands", "d")
+    shutil.copytree(Path(__file__).parents[1] / f"fixtures/run-{version}-commands", "d")
     before = ps("d")
     assert states(before) == ["done", "stopped"]
     *same, added = halving("2,1,1.5")

@@ -411,7 +411,7 @@ def test_a_run_whose_owner_is_killed_goes_on_with_its_donors():
     assert output_of(line) == "True\n[1, 2, 3, 4, 5, 6]\n"
 
 
-FORMAT_2 = """
+FIXTURE = """
 def train(config):
     job, model = covey.job(), torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
@@ -425,19 +425,20 @@ def train(config):
 """
 
 
-def format_2_run():
+def fixture_run():
     names = {"covey": covey, "torch": torch, "__name__": "fixture"}
-    exec(FORMAT_2, names)
+    exec(FIXTURE, names)
     options = {"policy": pbt({"x": covey.uniform(0, 4)}, every=2), "max_jobs": 1, "seed": 0}
     return covey.map(names["train"], [{"x": 2.0}, {"x": 1.0}], dir="d", errors="return", **options)
 
 
-def test_format_2_opens_and_resumes():
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/run-2-python", "d")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_format_opens_and_resumes(version):
+    shutil.copytree(Path(__file__).parents[1] / f"fixtures/run-{version}-python", "d")
     assert states(ps("d")) == ["done", "failed"]
     if sys.version_info[:2] != (3, 11):
         pytest.skip("a function is the same only under the Python that ran it")
-    results = format_2_run()
+    results = fixture_run()
     (copied,) = results.lineage
     assert (copied.step, copied.member, copied.donor) == (2, 1, 0)
     assert results == [(0, 6), (2, pytest.approx(4 + copied.config["x"]))]

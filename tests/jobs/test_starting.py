@@ -20,6 +20,7 @@ import threadpoolctl
 import torch
 
 import covey
+from fake_gpus import Card
 from helpers import output_of, script, wait_until
 
 CORES = len(os.sched_getaffinity(0))
@@ -371,3 +372,22 @@ def test_a_generator_may_reuse_its_dict():
             yield config
 
     assert covey.map(lambda config: config["i"], configs({})) == [0, 1, 2]
+
+
+def test_importing_covey_touches_no_gpu_and_no_extra(gpus):
+    gpus.install(Card())
+    line = script("""
+        import ctypes, sys, torch
+
+        def drivers():
+            return {line.split("/")[-1] for line in open("/proc/self/maps") if "doubles" in line}
+
+        torch.cuda.device_count = torch.cuda.is_available = torch.cuda._lazy_init = None
+        before = drivers()
+        import covey
+
+        print(drivers() - before, {"joblib", "optuna", "ray", "submitit"} & set(sys.modules))
+        covey._gpus.count()
+        print(drivers() - before)
+    """)
+    assert output_of(line) == "set() set()\n{'libcuda.so.1\\n'}\n"

@@ -6,6 +6,15 @@
 
 enum { JSON_VERSION = 1 };
 
+/* Valid JSON may still hold bytes that are not UTF-8, and controls that a terminal acts on. */
+static void add_other_value(text *to, const char *json)
+{
+    text strict = {0};
+    json_strict(&strict, json);
+    add_printable(to, text_string(&strict), strict.length);
+    text_free(&strict);
+}
+
 static void add_cells(text *to, const study *s, const entrant *e, column_kind kind)
 {
     json_key(to, kind == METRIC ? "metrics" : "config");
@@ -18,7 +27,7 @@ static void add_cells(text *to, const study *s, const entrant *e, column_kind ki
         if (c->kind == TEXTUAL)
             json_string(to, c->written, strlen(c->written));
         else
-            json_strict(to, c->written);
+            add_other_value(to, c->written);
     }
     text_add_char(to, '}');
 }

@@ -2,7 +2,6 @@
 
 #include "jobs/common/clock.h"
 #include "jobs/common/process.h"
-#include "jobs/keeper/output.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -52,11 +51,7 @@ static void report_not_started(covey_keeper *k, int cause)
 bool covey_keeper_next(covey_keeper *k)
 {
     for (field message; !k->must_leave && channel_await(&k->supervisor, &message);) {
-        const char *verb = take_string(&message);
-        if (equal(verb, "metrics"))
-            for (field rules = take_field(&message); rules.length;)
-                metrics_add(&k->metrics, take_string(&rules));
-        if (!equal(verb, "launch"))
+        if (!equal(take_string(&message), "launch"))
             continue; /* such as a stop that crossed the job's end */
         text_cut(&k->launch, 0);
         text_add(&k->launch, message.data, message.length);
@@ -212,7 +207,7 @@ void covey_keeper_watch(covey_keeper *k, pid_t child)
     field launch = field_of(&k->launch);
     watch w = {
         .keeper = k,
-        .output = {take_string(&launch), &k->metrics, &k->supervisor, .file = -1},
+        .output = {take_string(&launch), k->reader, &k->supervisor, .file = -1},
         .child = child,
         .started = now(),
         .terminate_at = NEVER,
@@ -232,42 +227,4 @@ void covey_keeper_watch(covey_keeper *k, pid_t child)
          NUMBER(w.peak_memory), NUMBER(w.left_processes), BYTES(field_of(&w.output.tail)));
     text_free(&w.output.tail);
     free(w.gauge.members.items);
-}
-
-static _Noreturn void execute(covey_keeper *k)
-{
-    int64_t length;
-    field launch = {covey_keeper_enter(k, &length), k->launch.length};
-    take_field(&launch);
-    take_field(&launch);
-    for (field variables = take_field(&launch); variables.length;)
-        putenv((char *)take_string(&variables));
-    strings arguments = {0};
-    for (field payload = take_field(&launch); payload.length;)
-        LIST_ADD(arguments, (char *)take_string(&payload));
-    LIST_ADD(arguments, NULL);
-    const char *program = arguments.count > 1 ? arguments.items[0] : "";
-    execvp(program, arguments.items);
-    int cause = errno;
-    dprintf(STDERR_FILENO, "covey: cannot run \"%s\": %s%s\n", program, strerror(cause),
-            cause == ENOENT && strchr(program, ' ')
-                ? "; give the command as separate words, or use sh -c '...'"
-                : "");
-    _exit(cause == ENOENT ? 127 : 126); /* as shells do */
-}
-
-int keeper_main(void)
-{
-    covey_keeper *k = covey_keeper_open(PEER_FD, false);
-    while (covey_keeper_next(k)) {
-        pid_t child = fork();
-        if (child == 0)
-            execute(k);
-        covey_keeper_watch(k, child < 0 ? -errno : child);
-    }
-    channel_close(&k->supervisor);
-    metrics_free(&k->metrics);
-    text_free(&k->launch);
-    free(k);
-    return 0;
 }

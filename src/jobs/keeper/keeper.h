@@ -2,7 +2,7 @@
  * starts stays its descendant, however it detaches; and it is a process of its own, so the job
  * ends even if the supervisor is killed. It serves job after job, which saves a fork for each.
  *
- * From the supervisor:  metrics RULES
+ * From the supervisor:  metrics RULES, first and only to a keeper of commands
  *                       launch LOG NOTE VARIABLES PAYLOAD
  *                       stop GRACE_MS
  * To the supervisor:    ready PID SERVES_ONCE
@@ -13,7 +13,7 @@
 #pragma once
 
 #include "jobs/common/wire.h"
-#include "jobs/keeper/metrics.h"
+#include "jobs/keeper/output.h"
 #include "jobs/private.h"
 
 struct covey_keeper {
@@ -22,7 +22,7 @@ struct covey_keeper {
     int signals;
     int pipe[2];
     bool must_leave;
-    metrics metrics;
+    line_reader reader;
     text launch; /* the fields after the verb */
 };
 

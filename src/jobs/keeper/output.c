@@ -25,7 +25,7 @@ static void end_line(output *o)
 {
     text found = {0};
     if (o->line.length)
-        metrics_find(&found, o->metrics, o->line.data, o->line.length);
+        o->reader.read(&found, o->reader.rules, field_of(&o->line));
     if (found.length)
         SEND(o->supervisor, STRING("report"), STRING(""), BYTES(field_of(&found)));
     text_free(&found);
@@ -43,7 +43,7 @@ void output_add(output *o, const char *data, size_t length)
     write_log(o, data, length);
     text_add(&o->tail, data, length);
     keep_tail(o, TAIL_SIZE);
-    for (size_t i = 0; o->metrics->count && i < length; i++) {
+    for (size_t i = 0; o->reader.read && i < length; i++) {
         /* Progress bars end their lines with a carriage return. */
         if (data[i] == '\n' || data[i] == '\r')
             end_line(o);

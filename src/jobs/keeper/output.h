@@ -3,11 +3,16 @@
 #pragma once
 
 #include "jobs/common/wire.h"
-#include "jobs/keeper/metrics.h"
+
+/* `read` packs a name and a value in JSON for each metric of a line. It may be null. */
+typedef struct line_reader {
+    void (*read)(text *found, const void *rules, field line);
+    const void *rules;
+} line_reader;
 
 typedef struct output {
     const char *path; /* created by the first byte */
-    const metrics *metrics;
+    line_reader reader;
     channel *supervisor;
     int file; /* -1 until then */
     bool has_failed;

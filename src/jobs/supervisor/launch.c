@@ -71,7 +71,8 @@ static keeper_link *hire_keeper(supervisor *s)
         return NULL;
     keeper_link *keeper = allocate(1, sizeof *keeper);
     *keeper = (keeper_link){.channel.fd = fd, .pid = pid};
-    SEND(&keeper->channel, STRING("metrics"), BYTES(field_of(&s->metric_rules)));
+    if (!s->runs_python)
+        SEND(&keeper->channel, STRING("metrics"), BYTES(field_of(&s->metric_rules)));
     return keeper;
 }
 

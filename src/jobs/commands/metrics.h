@@ -1,5 +1,4 @@
-/* Reads scores from lines of output, with the system's PCRE2. It is opened at run time, so that
- * building covey does not need it and a run without --metric never loads it. */
+/* Reads scores from lines of output, with PCRE2. */
 #pragma once
 
 #include "covey.h"

@@ -1,38 +1,14 @@
-#include "jobs/keeper/metrics.h"
+#include "jobs/commands/metrics.h"
 
 #include "base/error.h"
-#include "base/symbol.h"
 #include "jobs/common/json.h"
 #include "jobs/common/wire.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-enum { PCRE2_CAPTURE_COUNT = 4 };
-
-static struct {
-    void *(*compile)(const char *, size_t, uint32_t, int *, size_t *, void *);
-    int (*message)(int, char *, size_t);
-    int (*info)(const void *, uint32_t, void *);
-    void *(*create_match)(const void *, void *);
-    int (*match)(const void *, const char *, size_t, size_t, uint32_t, void *, void *);
-    size_t *(*offsets)(void *);
-    void (*free_match)(void *);
-    void (*free_code)(void *);
-} pcre2;
-
-static bool open_pcre2(void)
-{
-    void *file = dlopen("libpcre2-8.so.0", RTLD_NOW);
-    return file && bind_symbol(&pcre2.compile, file, "pcre2_compile_8") &&
-           bind_symbol(&pcre2.message, file, "pcre2_get_error_message_8") &&
-           bind_symbol(&pcre2.info, file, "pcre2_pattern_info_8") &&
-           bind_symbol(&pcre2.create_match, file, "pcre2_match_data_create_from_pattern_8") &&
-           bind_symbol(&pcre2.match, file, "pcre2_match_8") &&
-           bind_symbol(&pcre2.offsets, file, "pcre2_get_ovector_pointer_8") &&
-           bind_symbol(&pcre2.free_match, file, "pcre2_match_data_free_8") &&
-           bind_symbol(&pcre2.free_code, file, "pcre2_code_free_8");
-}
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 
 covey_status metrics_add(metrics *list, const char *rule)
 {
@@ -43,23 +19,21 @@ covey_status metrics_add(metrics *list, const char *rule)
     for (int i = 0; i < list->count; i++)
         if (strlen(list->items[i].name) == length && starts_with(rule, list->items[i].name))
             return FAIL(COVEY_INVALID, "names %s twice", list->items[i].name);
-    if (!open_pcre2())
-        return FAIL(COVEY_SYSTEM, "needs the PCRE2 library, libpcre2-8.so.0, which is missing");
     const char *pattern = rule + length + 1;
     int cause;
     size_t offset;
-    void *code = pcre2.compile(pattern, strlen(pattern), 0, &cause, &offset, NULL);
+    void *code = pcre2_compile_8((PCRE2_SPTR8)pattern, strlen(pattern), 0, &cause, &offset, NULL);
     if (!code) {
         char message[128] = "";
-        pcre2.message(cause, message, sizeof message);
+        pcre2_get_error_message_8(cause, (PCRE2_UCHAR8 *)message, sizeof message);
         return FAIL(COVEY_INVALID, "has a bad pattern, \"%.80s\": %s, at character %zu", pattern,
                     message, offset);
     }
     uint32_t groups = 0;
-    pcre2.info(code, PCRE2_CAPTURE_COUNT, &groups);
-    void *match = pcre2.create_match(code, NULL);
+    pcre2_pattern_info_8(code, PCRE2_INFO_CAPTURECOUNT, &groups);
+    void *match = pcre2_match_data_create_from_pattern_8(code, NULL);
     if (!match) {
-        pcre2.free_code(code);
+        pcre2_code_free_8(code);
         return FAIL(COVEY_NO_MEMORY, "is too large for the memory that is left");
     }
     LIST_ADD(*list, (metric){copy_bytes(rule, length), code, match, groups > 0});
@@ -100,9 +74,9 @@ void metrics_find(text *found, const metrics *list, const char *line, size_t len
     add_without_colours(&plain, line, length);
     for (int i = 0; i < list->count; i++) {
         const metric *m = &list->items[i];
-        int pairs = pcre2.match(m->code, text_string(&plain), plain.length, 0, 0, m->match, NULL);
+        int pairs = pcre2_match_8(m->code, (PCRE2_SPTR8)text_string(&plain), plain.length, 0, 0, m->match, NULL);
         for (int group = m->has_group; group < pairs; group++) {
-            const size_t *span = pcre2.offsets(m->match) + 2 * (size_t)group;
+            const size_t *span = pcre2_get_ovector_pointer_8(m->match) + 2 * (size_t)group;
             if (span[0] >= span[1])
                 continue;
             text_cut(&value, 0);
@@ -119,8 +93,8 @@ void metrics_free(metrics *list)
 {
     for (int i = 0; i < list->count; i++) {
         free(list->items[i].name);
-        pcre2.free_match(list->items[i].match);
-        pcre2.free_code(list->items[i].code);
+        pcre2_match_data_free_8(list->items[i].match);
+        pcre2_code_free_8(list->items[i].code);
     }
     free(list->items);
     *list = (metrics){0};
