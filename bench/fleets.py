@@ -43,9 +43,10 @@ def flops_of(name: str, data: Data) -> int:
     """Of one step's matrix products and convolutions, as PyTorch counts them."""
     workload, counter = WORKLOADS[name], FlopCounterMode(display=False)
     x, y = (column[: workload.batch] for column in data)
-    unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    with counter, sdpa_kernel(SDPBackend.MATH), unfused:
+    torch.backends.mkldnn.enabled = False  # whose fused ops the counter does not know
+    with counter, sdpa_kernel(SDPBackend.MATH):
         F.cross_entropy(workload.build()(x), y).backward()
+    torch.backends.mkldnn.enabled = True
     return counter.get_total_flops()
 
 

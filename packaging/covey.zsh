@@ -27,8 +27,8 @@ run) _arguments -S \
     '*--timeout[fail a job after TIME, such as 90, 15m or 2h]:word: ' \
     '*--retries[run a failed job up to N more times]:word: ' \
     '*--policy[asha or early-stopping, with one of the next two]:word:(asha early-stopping)' \
-    '*--maximize[]:word: ' \
-    '*--minimize[]:word: ' \
+    '*--maximize[a higher METRIC is better]:word: ' \
+    '*--minimize[a lower METRIC is better]:word: ' \
     '*--grace[asha\: the first step at which jobs are compared (default\: 1)]:word: ' \
     '*--reduction[asha\: one job in N goes on, for N times as long (default\: 4)]:word: ' \
     '*--patience[early-stopping\: stop after N steps without a new best]:word: ' \

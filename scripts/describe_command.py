@@ -89,7 +89,7 @@ def bash(commands: list[Command]) -> list[str]:
     lines = [
         f"# {NOTICE}",
         "_covey() {",
-        '    local IFS=$\' \\t\\n\' word=$2 before=$3 offer=(-W "") earlier',
+        "    local IFS=$' \\t\\n' word=$2 before=$3 offer=(-W \"\") earlier",
         '    for earlier in "${COMP_WORDS[@]:0:COMP_CWORD}"; do',
         "        if [[ $earlier == -- ]]; then",
         "            compopt -o default 2>/dev/null",

@@ -353,7 +353,7 @@ def test_noise_has_its_distribution_and_is_new_for_each_member_and_step(draw, en
     x = torch.zeros(2, 20_000)
     found = covey.Fleet(models, engine=engine, seed=0).predict(x, batch_size=1).flatten(0, 1)
     points = torch.linspace(0.03, 0.97, 12)
-    expected = draw(x).flatten().quantile(points)
+    expected = draw(x.repeat(10, 1)).flatten().quantile(points)
     for sample in found:
         assert (sample.quantile(points) - expected).abs().max() < 0.1 * sample.std()
     shifted = torch.cat([found, found[:1].roll(4)])

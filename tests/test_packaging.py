@@ -66,7 +66,12 @@ def install_and_use(package, project):
 
 
 def test_the_sdist_makes_a_manylinux_wheel_that_needs_only_libc(project, tmp_path):
-    run(ROOT / "scripts/dist", tmp_path / "dist", cwd=project, env={**os.environ, "PYTHON": sys.executable})
+    run(
+        ROOT / "scripts/dist",
+        tmp_path / "dist",
+        cwd=project,
+        env={**os.environ, "PYTHON": sys.executable},
+    )
     wheel, source = sorted((tmp_path / "dist").iterdir(), key=lambda path: path.suffix != ".whl")
     assert "-py3-none-manylinux" in wheel.name
     with tarfile.open(source) as archive:

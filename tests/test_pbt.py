@@ -101,6 +101,7 @@ def two_groups(model):
 
 @pytest.mark.parametrize("schedule", ["step", "epoch"])
 @pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # older SequentialLR's own doing
 def test_the_new_rate_is_that_of_the_very_next_update(name, schedule, engine):
     """Every gradient is 1, so a weight moves by its rate."""
     models = [nn.Linear(1, 1) for _ in range(2)]

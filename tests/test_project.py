@@ -4,14 +4,11 @@ import ast
 import ctypes
 import enum
 import json
-import os
 import pickle
 import re
 import runpy
-import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -96,6 +93,7 @@ def test_the_lenets_reach_85_percent():
         ("two_models.py", r"\[2, (\d+), 10\]\n.*\n(?:Prediction of member .: native.*\n){2}", 1000),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Argument ``constant_liar``")  # experimental in Optuna 4
 def test_an_example(line, result, least, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", line.split())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -128,6 +126,7 @@ def test_the_pbt_example_reads_both_versions_of_cifar_and_runs_as_jobs(tmp_path)
         ("search.py --seeds 1 --members 4 --epochs 2 --rows 64", 4),
         ("calls.py tiny --seconds 0.01 --repeats 1 --rows 64", 2),
         ("scaling.py transformer --seconds 0.01 --repeats 1 --scale 0.01", 5),
+        ("reports.py --members 5", 5),
         ("sweep.py odd-mlp:3x7 --seconds 0.2 --repeats 1", 1),
     ],
 )

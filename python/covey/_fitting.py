@@ -139,7 +139,9 @@ class Fit:
         self._runs_user_code = self._may_change_data or any(
             m.scheduler is not None for m in members
         )
-        self._ranking = policy and (policy._options()["policy"], policy.metric, policy.mode)
+        self._ranking = (
+            (policy._options()["policy"], policy.metric, policy.mode) if policy else None
+        )
         self._epochs_before = [
             self._population.epochs() if self._population else m.epochs for m in members
         ]

@@ -78,7 +78,9 @@ def report(
 ) -> str:
     if (metric is None) != (mode is None) or mode not in (None, "min", "max"):
         raise ValueError('metric and mode go together, and mode is "min" or "max"')
-    flags = [f"--{kind}={os.path.abspath(path)}" for kind, path in files.items() if path is not None]
+    flags = [
+        f"--{kind}={os.path.abspath(path)}" for kind, path in files.items() if path is not None
+    ]
     if metric is not None:
         flags.append(f"--{mode}imize={_column(history, metric)}")
     return _run(history, configs, flags).rstrip("\n")
@@ -88,4 +90,6 @@ def for_notebook(history: "History") -> str:
     """In a frame, so that the page's style and script cannot reach the notebook."""
     page = html.escape(_run(history, None, ["--html"]))
     style = "width: 100%; height: 720px; border: 0; resize: vertical"
-    return f'<iframe sandbox="allow-scripts" title="Fleet" style="{style}" srcdoc="{page}"></iframe>'
+    return (
+        f'<iframe sandbox="allow-scripts" title="Fleet" style="{style}" srcdoc="{page}"></iframe>'
+    )

@@ -27,6 +27,7 @@ _ESCAPES = frozenset(
     data_ptr storage untyped_storage register_hook register_post_accumulate_grad_hook retain_grad
     backward grad _grad grad_fn requires_grad_ detach_ _version""".split()  # noqa: SIM905
 )
+_DISTRIBUTION = torch.distributions.Distribution.__module__
 _HARMLESS_ON_CONSTANTS = frozenset(
     {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "requires_grad_"}
 )
@@ -216,6 +217,11 @@ def _reads_lengths(name: str, args: Sequence[Any]) -> bool:
     return name in _MEASURING or (name == "tensor_split" and len(tensors_in(args)) > 1)
 
 
+def _fills_mask(x: Tensor, index: Any, value: Any) -> bool:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape
+    return is_mask and type(value) in (int, float) and x.is_floating_point()
+
+
 class LossCall(NamedTuple):
     """A call of one of torch.nn.functional's losses, which pass on all their options by name."""
 
@@ -252,18 +258,25 @@ class FunctionWatcher(TorchFunctionMode):
             and caller.f_code.co_name == "_detect_is_causal_mask"
         ):
             return False  # so the mask is applied as it is, which gives the same
-        if (name in _ESCAPES or shown in _ESCAPES) and not is_harmless:
-            what = "a branch on a tensor" if name == "__bool__" else f"Tensor.{shown}"
-            recorder.refuse(f"{what}{location()} cannot be traced")
-        if name == "_is_all_true" and not recorder.is_constant(args[0]):
+        # Older PyTorch checks a distribution's arguments with a plain branch.
+        is_check = name == "_is_all_true" or (
+            name == "__bool__" and caller.f_globals.get("__name__") == _DISTRIBUTION
+        )
+        if is_check and not recorder.is_constant(args[0]):
             recorder.refuse(
                 f"a distribution without validate_args=False{location()} cannot be traced"
             )
+        if (name in _ESCAPES or shown in _ESCAPES) and not is_harmless:
+            what = "a branch on a tensor" if name == "__bool__" else f"Tensor.{shown}"
+            recorder.refuse(f"{what}{location()} cannot be traced")
         if name in _CONSTRUCTORS and _holds_tensors([*args, *kwargs.values()]):
             recorder.refuse(f"{name} of a list of tensors{location()} cannot be traced")
         if _reads_lengths(name, args):
             recorder.refuse(f"{name} with a tensor of lengths{location()} cannot be traced")
-        if name not in recorder.keeps_whole:
+        if name == "__setitem__" and _fills_mask(*args):
+            args[0].masked_fill_(*args[1:])  # which older PyTorch makes an index_put_
+            result = None
+        elif name not in recorder.keeps_whole:
             result = func(*args, **kwargs)
         elif func is F.cross_entropy:
             result = self._cross_entropy(args, kwargs)

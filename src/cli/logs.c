@@ -69,6 +69,11 @@ static void show(record *r, int64_t id, bool follows, bool has_heading)
         if (!follows || !is_active)
             break;
         poll(NULL, 0, FOLLOW_MILLISECONDS);
+        if (!r->database.is_copy)
+            continue;
+        database_close(&r->database);
+        if (record_open(r, r->folder))
+            refuse("%s", covey_last_error());
     }
     text_free(&label);
 }

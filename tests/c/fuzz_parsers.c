@@ -3,10 +3,10 @@
 #include "cli/input/decode.h"
 #include "cli/input/workload.h"
 #include "cli/report/formats.h"
+#include "jobs/commands/metrics.h"
 #include "jobs/common/json.h"
 #include "jobs/common/units.h"
 #include "jobs/devices/cards.h"
-#include "jobs/commands/metrics.h"
 #include "jobs/run/options.h"
 
 #include <stdlib.h>
@@ -150,8 +150,8 @@ static void as_messages(text *input)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static void (*const parsers[])(text *) = {
-        as_table,  as_cell,   as_lines,    as_grid_and_command,
-        as_option, as_output, as_messages, as_visible_devices, as_record,
+        as_table,  as_cell,     as_lines,           as_grid_and_command, as_option,
+        as_output, as_messages, as_visible_devices, as_record,
     };
     if (!size)
         return 0;

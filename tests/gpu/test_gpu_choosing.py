@@ -13,6 +13,7 @@ import covey
 from covey import _gpus, _router
 from covey._vmap import audition
 from helpers import command
+from manual import blocks
 from parity import labelled, make_fleet, perceptron
 
 NO_PYTHON = "--python=/bin/false"
@@ -41,6 +42,10 @@ def test_auto_takes_native_once_the_doctor_has_passed_it_and_it_wins(double, mon
     fleet = fit()
     assert fleet.engines == ["native"] * 3
     assert re.search(r"passed the card, and a step of 3 took \S+ ms on native and", fleet.explain())
+    _, models, optimizers = make_fleet()
+    names = dict(zip("xy", labelled(), strict=True), models=models, optimizers=optimizers)
+    exec(blocks("gpus")[1][1], {"covey": covey, "loss": nn.CrossEntropyLoss()}, names)
+    assert names["fleet"].engines == ["native"] * 3
     monkeypatch.setattr(audition, "_vmap_seconds", lambda *_: 0)
     with pytest.warns(UserWarning, match="ms on native and 0 ms on vmap"):
         assert fit().engines == ["vmap"] * 3

@@ -159,6 +159,12 @@ def test_data_that_is_larger_than_the_card_goes_in_parts(double):
         fleet.fit((X, Y), batch_size=8)
 
 
+def test_a_fleet_in_a_job_keeps_to_the_jobs_gpu_memory(double, monkeypatch):
+    assert covey._gpus.free_bytes(0) > 3 << 30
+    monkeypatch.setenv("COVEY_JOB_GPU_MEMORY", str(2 << 30))
+    assert covey._gpus.free_bytes(0) == (2 << 30) - (512 << 20)
+
+
 def test_predictions_that_are_larger_than_the_card_come_in_parts(double, monkeypatch):
     monkeypatch.setattr(covey._inference, "_RESULT_BYTES", 30_000)
     double.controls.memory_limit = 200_000

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from covey._clusters import mailbox, mirror
 from covey._clusters.backend import PIECE
+from helpers import output_of, script
 
 
 def test_a_batch_counts_only_once_all_its_bytes_have_come():
@@ -29,7 +30,11 @@ def test_a_jobs_files_arrive_whole_before_its_end_and_leave_the_node():
         "logs/7.log": b"said",
         "jobs/7/inner/empty": b"",
     }
-    for name, content in {**files, "../head/jobs/7/stale": b"", "../head/logs/7.log": b"had "}.items():
+    for name, content in {
+        **files,
+        "../head/jobs/7/stale": b"",
+        "../head/logs/7.log": b"had ",
+    }.items():
         path = Path(os.path.normpath(f"node/{name}"))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
@@ -45,3 +50,19 @@ def test_a_jobs_files_arrive_whole_before_its_end_and_leave_the_node():
         return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
     assert (files_in("head"), files_in("node")) == (files | {"logs/7.log": b"had said"}, {})
+
+
+def test_a_node_keeps_its_own_variables_and_gets_the_rest():
+    line = script("""
+        import os
+        from covey._jobs.context import Context
+
+        os.environ["BY_SCRIPT"] = "caller"
+        context = Context.capture(abs, travels=True, lends_shell=True)
+        os.environ.clear()
+        os.environ.update(BY_SCRIPT="node", ON_BOTH="node")
+        context.apply({})
+        print(*map(os.getenv, ["BY_SCRIPT", "ON_BOTH", "EPOCHS", "SSH_TTY"]))
+    """)
+    shell = {**os.environ, "ON_BOTH": "caller", "EPOCHS": "100", "SSH_TTY": "tty"}
+    assert output_of(line, env=shell) == "caller node 100 None\n"

@@ -24,7 +24,18 @@ def reporting(*jobs, names=("acc", "loss"), options=(), status=0):
     Path("t.jsonl").write_text("".join(json.dumps({"say": job}) + "\n" for job in jobs))
     rules = [rf"--metric={name}=(?:^|,){name}:([^,]+)" for name in names]
     line = 'for word in $0; do test "$word" != fail || exit 3; echo "$word"; done'
-    run("--dir=d", "--table=t.jsonl", *rules, *options, "--", "sh", "-c", line, "{say}", status=status)
+    run(
+        "--dir=d",
+        "--table=t.jsonl",
+        *rules,
+        *options,
+        "--",
+        "sh",
+        "-c",
+        line,
+        "{say}",
+        status=status,
+    )
 
 
 def report(*options, folder="d"):

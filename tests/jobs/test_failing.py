@@ -171,3 +171,15 @@ def test_a_killed_supervisor_is_an_error_and_not_a_hang():
     with pytest.raises(RuntimeError, match="supervisor was killed"):
         covey.map(work, [0])
     wait_until(lambda: not is_alive(int(Path("job").read_text())), 5)
+
+
+def test_a_job_that_catches_sigterm_and_returns_is_not_done():
+    def work(_):
+        heard = []
+        signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
+        while not heard:
+            time.sleep(0.01)
+        return "half trained"
+
+    (failure,) = covey.map(work, [0], timeout=1, errors="return")
+    assert failure.message.startswith("timed out")

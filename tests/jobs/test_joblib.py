@@ -1,6 +1,7 @@
 """joblib's backend "covey"."""
 
 import os
+import random
 import sys
 import threading
 import time
@@ -48,11 +49,19 @@ def test_each_task_has_a_fresh_process_and_its_place_on_a_gpu(gpus):
 
 
 def test_n_jobs_is_a_limit_and_one_means_the_caller():
-    with parallel_config(backend="covey", inner_max_num_threads=1, max_jobs=2):
-        *_, spans = zip(*Parallel(3)(delayed(placed)(0.3) for _ in range(4)), strict=True)
+    def among_three(i):
+        began = time.time()
+        Path(f"began-{i}").touch()
+        wait_until(lambda: len(list(Path().glob("began-*"))) >= 3)
+        time.sleep(0.5)
+        return began, time.time()
+
+    with parallel_config(backend="covey", max_jobs=4):
+        spans = Parallel(3)(delayed(among_three)(i) for i in range(4))
+    with parallel_config(backend="covey", inner_max_num_threads=1):
         assert Parallel()([delayed(os.getenv)("COVEY_JOB_CPUS")]) == ["1"]
         assert Parallel(1)([delayed(os.getpid)()]) == [os.getpid()]
-    assert most_at_once(spans) <= 2
+    assert most_at_once(spans) == 3
     assert Parallel(backend="covey")([delayed(os.getpid)()]) != [os.getpid()]
 
 
@@ -104,3 +113,18 @@ def test_bad_options_are_named():
         parallel_config(backend="covey", gpu_mem="1GB")
     with parallel_config(backend="covey", gpus=1), pytest.raises(ValueError, match="GPU"):
         Parallel()([delayed(abs)(0)])
+
+
+def test_tasks_are_heard_and_a_seed_repeats_the_context_but_not_each_call(capsys):
+    def draw():
+        print("drawing")
+        return random.random()
+
+    def rounds():
+        with parallel_config(backend="covey", seed=0):
+            return [Parallel()([delayed(draw)()]) for _ in range(2)]
+
+    first, second = rounds()
+    assert first != second
+    assert rounds() == [first, second]
+    assert capsys.readouterr().out == "drawing\n" * 4

@@ -84,7 +84,9 @@ def test_pbts_lineage_and_final_values_are_in_it():
 def test_a_notebook_gets_the_same_page_in_a_frame():
     history = fleet_of(0.1, 0.2).fit(DATA, epochs=2)
     history.report("a.html")
-    frame = re.fullmatch('<iframe sandbox="allow-scripts" .*? srcdoc="([^"<]*)"></iframe>', history._repr_html_())
+    frame = re.fullmatch(
+        '<iframe sandbox="allow-scripts" .*? srcdoc="([^"<]*)"></iframe>', history._repr_html_()
+    )
     assert html.unescape(frame[1]) == Path("a.html").read_text()
     assert "No member has given a number" in fleet_of(0.1).fit(DATA, epochs=0).report("a.html")
 
@@ -121,3 +123,25 @@ def test_results_steps_and_nested_settings_of_functions():
 def test_names_past_the_limit_are_left_out_with_a_notice():
     covey.map(lambda _: covey.job().report({f"m{i}": i for i in range(1001)}), [0], dir="d")
     assert "only the first 1000 names" in command("report", "d").stderr
+
+
+def test_the_best_step_of_a_tensor_brings_what_was_reported_apart_for_that_step():
+    def train(offset):
+        for step, loss in enumerate([3.0, 1.0, 2.0]):
+            covey.job().report({"val_loss": torch.tensor([loss + offset])}, step=step)
+            covey.job().report({"val_acc": step / 10}, step=step)
+
+    policy = covey.EarlyStopping(patience=5, metric="val_loss")
+    covey.map(train, [5, 0], dir="d", policy=policy)
+    best = json.loads(command("report", "--json", "d").stdout)["members"][0]
+    assert (best["job"], best["step"], best["metrics"]) == (1, 1, {"val_loss": 1, "val_acc": 0.1})
+
+
+def test_nested_results_are_columns_and_an_odd_one_still_arrives():
+    class Odd(tuple):
+        _fields = ("one",)
+
+    results = covey.map(lambda i: Odd((1, 2)) if i else {"val": {"acc": 0.5}}, [0, 1], dir="d")
+    assert results[1] == (1, 2)
+    members = json.loads(command("report", "--json", "d").stdout)["members"]
+    assert [member["metrics"] for member in members] == [{"result.val.acc": 0.5}, {}]

@@ -377,17 +377,12 @@ def test_a_generator_may_reuse_its_dict():
 def test_importing_covey_touches_no_gpu_and_no_extra(gpus):
     gpus.install(Card())
     line = script("""
-        import ctypes, sys, torch
+        import ctypes, sys, covey
 
-        def drivers():
-            return {line.split("/")[-1] for line in open("/proc/self/maps") if "doubles" in line}
-
-        torch.cuda.device_count = torch.cuda.is_available = torch.cuda._lazy_init = None
-        before = drivers()
-        import covey
-
-        print(drivers() - before, {"joblib", "optuna", "ray", "submitit"} & set(sys.modules))
-        covey._gpus.count()
-        print(drivers() - before)
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.byref(ctypes.c_int())
+        print(driver.cuDeviceGetCount(count), "libnvidia-ml" in open("/proc/self/maps").read())
+        print({"joblib", "optuna", "ray", "submitit"} & set(sys.modules))
+        print(driver.cuInit(0), driver.cuDeviceGetCount(count))
     """)
-    assert output_of(line) == "set() set()\n{'libcuda.so.1\\n'}\n"
+    not_initialized = 3
+    assert output_of(line) == f"{not_initialized} False\nset()\n0 0\n"

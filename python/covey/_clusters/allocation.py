@@ -51,7 +51,7 @@ def serve(order: Order) -> None:
         agent.store(batch)
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     name = f"{host}/{os.environ['SLURM_JOB_ID']}"
-    cores = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"])
+    cores = int(os.environ["SLURM_CPUS_ON_NODE"])  # SLURM_CPUS_PER_TASK may be the caller's
     agent.start(name, order.options, cores, order.versions, order.home)
     threading.Thread(target=_obey, args=(agent, mailbox, is_ending), daemon=True).start()
     try:

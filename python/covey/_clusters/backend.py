@@ -54,6 +54,8 @@ class Nodes(abc.ABC):
 
 
 class Backend(abc.ABC):
+    _needs_shells_variables = False
+
     def _scratch(self) -> str | None:
         """Where a run without `dir` makes its folder."""
         return None

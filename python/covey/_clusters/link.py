@@ -22,7 +22,7 @@ class Carrier(Protocol):
 
 
 class Link:
-    """Passes messages between a carrier and the head, which counts the node as lost when it ends."""
+    """Passes messages between a carrier and the head, to which its end is the node's loss."""
 
     def __init__(self, carrier: Carrier, control_name: str) -> None:
         self._carrier, self._control_name = carrier, control_name

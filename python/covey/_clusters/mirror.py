@@ -40,10 +40,17 @@ def _file(source: Path, path: str) -> Iterator[Message]:
 
 def _tree(folder: Path, path: str) -> Iterator[Message]:
     if not (folder / path).is_dir() or not any((folder / path).iterdir()):
+        yield [b"drop", path.encode()]
         return
+
+    def movable(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+        if entry.issym() and Path(entry.linkname).is_relative_to(folder / path):
+            entry.linkname = os.path.relpath(entry.linkname, (folder / path / entry.name).parent)
+        return entry
+
     with tempfile.TemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
-            archive.add(folder / path, ".")
+            archive.add(folder / path, ".", filter=movable)
         file.seek(0)
         yield from _pieces(file, path)
     yield [b"tree", path.encode()]

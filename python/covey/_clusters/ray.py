@@ -32,6 +32,8 @@ class Ray(Backend):
         cpus, gpus: what covey reserves on each node; by default all that the node has.
     """
 
+    _needs_shells_variables = True
+
     def __init__(
         self,
         address: str = "auto",

@@ -23,6 +23,8 @@ _OURS = (
     *("array", "clusters", "error", "job_name", "no_requeue", "nodes", "ntasks", "ntasks_per_node"),
     *("ntasks_per_gpu", "output", "parsable", "quiet", "requeue", "signal", "wait", "wrap"),
 )
+_OUR_VARIABLES = (*(f"SBATCH_{name.upper()}" for name in (*_OURS, "array_inx")), "SLURM_CLUSTERS")
+_PASSING_REFUSAL = re.compile("SubmitJob|timed out|temporarily")
 _STRIKE_LIMIT = 3
 _QUICKEST_QUERY, _SLOWEST_QUERY = 1, 30
 _SUBMISSION_PAUSE = 30
@@ -67,6 +69,15 @@ class Slurm(Backend):
         options = "".join(f", {name}={value!r}" for name, value in self._sbatch.items())
         return f"Slurm({self._allocations}{options})"
 
+    def _command(self, script: Path) -> list[str]:
+        """Variables override the options in a script, and flags override both."""
+        flags = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in self._sbatch.items()
+        ]
+        unset = [f"--unset={name}" for name in _OUR_VARIABLES]
+        return ["env", *unset, "sbatch", *flags, str(script)]
+
     def _scratch(self) -> str:
         """Nodes rarely share /tmp."""
         os.makedirs(folder := os.path.abspath("covey-runs"), exist_ok=True)
@@ -110,10 +121,10 @@ class _Queue:
     def cancel(self, *ids: str) -> None:
         self._run("scancel", *(ids or self._selection))
 
-    def cancel_once_closed(self) -> "subprocess.Popen[bytes]":
-        """Its input closes even if the caller is killed."""
+    def cancel_once_closed(self, data: Path) -> "subprocess.Popen[bytes]":
+        """And removes `data`. Its input closes even if the caller is killed."""
         return subprocess.Popen(
-            ["sh", "-c", 'read -r _; exec scancel "$@"', "covey", *self._selection],
+            ["sh", "-c", 'read -r _; scancel "$@"; rm -f "$0"', data, *self._selection],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -163,7 +174,7 @@ class _Allocations(Nodes):
         self._all: list[_Allocation] = []  # until Slurm no longer lists them
         self._folder: Path | None = None
         self._guard: subprocess.Popen[bytes] | None = None
-        self._submitted = 0
+        self._tries = self._submitted = 0
         self._strikes: list[str] = []
         self._keeps_logs = self._has_worked = False
         self._query_at = self._submit_at = 0.0
@@ -177,7 +188,7 @@ class _Allocations(Nodes):
             stale.unlink()
         # Private, since what is read from here is run.
         self._folder = folder = Path(tempfile.mkdtemp(prefix="", dir=parent))
-        self._guard = self._queue.cancel_once_closed()
+        self._guard = self._queue.cancel_once_closed(folder / "data")
         (folder / "data").touch()
         for message in self._brief.shared_data():
             mailbox.append(str(folder / "data"), [message])
@@ -197,7 +208,9 @@ class _Allocations(Nodes):
 
     def _submit(self) -> None:
         folder = self._folder or self._prepare()
-        down, up = (folder / f"{self._submitted}.{end}" for end in ("down", "up"))
+        # New for each try, since sbatch may fail after it has queued one.
+        self._tries += 1
+        down, up = (folder / f"{self._tries}.{end}" for end in ("down", "up"))
         down.touch()
         up.touch()
         executor = self._submitit.SlurmExecutor(folder)
@@ -210,8 +223,9 @@ class _Allocations(Nodes):
             use_srun=False,
             # The shell must outlive SIGTERM, or Slurm kills the jobs before they can save.
             setup=[*self._backend._setup, "trap : TERM"],
-            additional_parameters={"no_requeue": True, "ntasks": 1, **self._backend._sbatch},
+            additional_parameters={"no_requeue": True, "ntasks": 1},
         )
+        executor._make_submission_command = self._backend._command
         paths = self._site.folder, str(folder / "data"), str(up), str(down)
         job = executor.submit(
             allocation.serve, allocation.Order(*paths, self._brief.options, versions())
@@ -227,7 +241,7 @@ class _Allocations(Nodes):
             self._obstacle = ""
         except self._submitit.core.utils.FailedJobError as error:
             words = " ".join(str(error).replace("sbatch: error: ", "").split())
-            if not self._submitted and "SubmitJob" not in words:
+            if not self._submitted and not _PASSING_REFUSAL.search(words):
                 raise ValueError(f"sbatch refuses {self._backend!r}: {words}") from None
             if words != self._obstacle:
                 notify(f"sbatch refuses an allocation, and will be asked again: {words}")
@@ -297,11 +311,7 @@ class _Allocations(Nodes):
             # Not by closing its input alone, which a fork of this process may have copied.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._guard.communicate(b"\n", timeout=60)
-        if self._folder is None:
-            return
-        if self._keeps_logs:
-            (self._folder / "data").unlink(missing_ok=True)
-        else:
+        if self._folder and not self._keeps_logs:
             shutil.rmtree(self._folder, ignore_errors=True)
             with contextlib.suppress(OSError):
                 self._folder.parent.rmdir()

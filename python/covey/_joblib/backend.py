@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -28,6 +29,8 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
         for name in options.keys() - _OPTIONS:
             raise TypeError(f'joblib\'s backend "covey" takes {", ".join(_OPTIONS)}, not {name}')
         self._options = {name: value for name, value in options.items() if value is not None}
+        # Shared with its copies, or each Parallel of a loop would draw the same numbers.
+        self._next_seed = [self._options.pop("seed", None)]
         self._parallel: Any = None
         self._limit: int | None = None
         self._executor: Executor | None = None
@@ -59,7 +62,11 @@ class Backend(ParallelBackendBase):  # type: ignore[misc]
         options = {"cpus": self.inner_max_num_threads, **self._options}
         if self._limit:
             options["max_jobs"] = min(self._limit, options.get("max_jobs", self._limit))
-        self._executor = Executor(**options)
+        (seed,) = self._next_seed
+        self._executor = Executor(**options, seed=seed)
+        self._executor._queue.echoes_logs = True
+        if seed is not None:
+            self._next_seed[0] = random.Random(int(seed)).getrandbits(31)
 
     def submit(self, func: Any, callback: Callable[..., None] | None = None) -> Future[Any]:
         try:

@@ -71,16 +71,26 @@ def _umask() -> int | None:
 
 # These describe the caller's machine, even if its script has set them.
 _OF_ONE_MACHINE = ("CUDA_VISIBLE_DEVICES", "COVEY_", "RAY_", "SLURM_", "TMPDIR", "TORCHINDUCTOR_")
+# And these, where only its shell has.
+_OF_ONE_LOGIN = (
+    *("CONDA_", "CUDA_", "DBUS_", "DISPLAY", "LANG", "LC_", "LD_", "NVIDIA_", "PYTHON", "SSH_"),
+    *("VIRTUAL_ENV", "XDG_"),
+)
 
 
-def _variables_set_by_script() -> dict[str, str]:
+def _travelling_variables() -> tuple[dict[str, str], dict[str, str]]:
+    """Those that the script has set, and those that it started with."""
     with open("/proc/self/environ", "rb") as file:
         at_start = set(map(os.fsdecode, file.read().split(b"\0")))
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if f"{name}={value}" not in at_start and not name.startswith(_OF_ONE_MACHINE)
-    }
+    own, inherited = {}, {}
+    for name, value in os.environ.items():
+        if name.startswith(_OF_ONE_MACHINE):
+            continue
+        if f"{name}={value}" not in at_start:
+            own[name] = value
+        elif not name.startswith(_OF_ONE_LOGIN):
+            inherited[name] = value
+    return own, inherited
 
 
 @dataclass
@@ -95,18 +105,24 @@ class Context:
     main: dict[str, Any]
     sources: Sources
     travels: bool  # to another machine, whose environment and libraries it only adds to
+    fallbacks: dict[str, str]  # variables for that machine, where it has none of the name
 
     @classmethod
     def capture(
-        cls, function: Any, imports: dict[str, str] | None = None, travels: bool = False
+        cls,
+        function: Any,
+        imports: dict[str, str] | None = None,
+        travels: bool = False,
+        lends_shell: bool = False,
     ) -> "Context":
         """`imports` are the files of modules that the function is known to import later."""
         if not imports and isinstance(function, types.FunctionType):
             imports = late_imports(function)
         main = vars(sys.modules["__main__"])
+        own, inherited = _travelling_variables() if travels else (dict(os.environ), {})
         return cls(
             os.getcwd(),
-            _variables_set_by_script() if travels else dict(os.environ),
+            own,
             [entry for entry in sys.path if isinstance(entry, str)],
             sys.argv,
             _umask(),
@@ -115,10 +131,15 @@ class Context:
             {name: main[name] for name in ("__file__", "__package__") if name in main},
             Sources.capture(imports or {}),
             travels,
+            inherited if lends_shell else {},
         )
 
     def apply(self, variables: dict[str, str]) -> None:
-        wanted = (dict(os.environ) if self.travels else {}) | self.environment | variables
+        wanted = (
+            (self.fallbacks | dict(os.environ) if self.travels else {})
+            | self.environment
+            | variables
+        )
         for name in os.environ.keys() - wanted.keys():
             del os.environ[name]
         os.environ.update(wanted)

@@ -192,7 +192,10 @@ def _work(launch: bytes, pools: Any) -> int:
         result_path, order = wire.unpack(payload)
         *parcels, is_durable = pickle.loads(order)
         _set_signals()
-        Receipt(parcels[0]).value.apply(assigned)
+        context = Receipt(parcels[0]).value
+        context.apply(assigned)
+        if context.travels and not os.path.isdir(context.folder):
+            job()._ask("notice", f"a node has no {context.folder}, so relative paths differ there")
         _take_resources(pools)
         result = _call(tuple(parcels))
         if os.getpid() != pid:

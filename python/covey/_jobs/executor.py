@@ -2,8 +2,10 @@
 
 import atexit
 import concurrent.futures
+import contextlib
 import functools
 import os
+import shutil
 import sys
 import threading
 import weakref
@@ -123,6 +125,7 @@ class _Queue:
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self.echoes_logs = False
         self._arena = Arena(is_frozen=False)
         self._tasks: dict[int, _Task] = {}
         self._submitted = 0
@@ -216,8 +219,10 @@ class _Queue:
             ending = self._run.ending(fields)
             if ending.failed:
                 task.future.set_exception(self._exception(task, ending))
-            else:
-                task.future.set_result(ending.value)
+                return
+            if self.echoes_logs:
+                _echo(os.path.join(self._run.folder, "logs", f"{int(fields[0])}.log"))
+            task.future.set_result(ending.value)
 
     def _exception(self, task: _Task, ending: Ending) -> Exception:
         error = returning.load_exception(ending.pickled_exception)
@@ -226,6 +231,15 @@ class _Queue:
             return JobsFailed(describe_failures({task.name: ending.value}, 1, logs), [ending.value])
         error.__cause__ = _JobTraceback(f"from {task.name}:\n{account_of(ending.value)}")
         return error
+
+
+def _echo(log: str) -> None:
+    # A job that wrote nothing has no log, and the output may be closed.
+    with (
+        contextlib.suppress(OSError, ValueError, AttributeError),
+        open(log, errors="replace") as file,
+    ):
+        shutil.copyfileobj(file, sys.stdout)
 
 
 def _drop_if_cancelled(reference: "weakref.ref[Run]", index: int, future: Future[Any]) -> None:

@@ -73,13 +73,23 @@ def _single_value(value: Any) -> bool | int | float | str | None:
     return value if isinstance(value, (int, float)) else None
 
 
+def _single_values(value: Any, depth: int) -> Any:
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        value = dict(zip(value._fields, value, strict=True))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if not isinstance(value, dict) or not depth:
+        return _single_value(value)
+    named = itertools.islice(value.items(), _MOST_NAMES)
+    values = {k: _single_values(v, depth - 1) for k, v in named if isinstance(k, str)}
+    return {k: v for k, v in values.items() if v is not None} or None
+
+
 def summarize(result: Any) -> str:
     """For a leaderboard: the result as a JSON object, if it is a single value or names some."""
-    if isinstance(result, tuple) and hasattr(result, "_fields"):
-        result = dict(zip(result._fields, result, strict=True))
-    elif dataclasses.is_dataclass(result) and not isinstance(result, type):
-        result = {f.name: getattr(result, f.name, None) for f in dataclasses.fields(result)}
-    named = result.items() if isinstance(result, dict) else [("result", result)]
-    values = {name: _single_value(value) for name, value in itertools.islice(named, _MOST_NAMES)}
-    kept = {k: v for k, v in values.items() if v is not None and isinstance(k, str)}
-    return json.dumps(kept) if kept else ""
+    try:
+        kept = _single_values(result, depth=2)
+        named = kept if isinstance(kept, dict) else {"result": kept}
+        return "" if kept is None else json.dumps(named)
+    except Exception:  # of the user's own class, whose result is saved all the same
+        return ""

@@ -164,7 +164,12 @@ class _Call:
         if folder and policy:
             digest = self._fingerprints.of_item(policy._description())
             self.fingerprint += f"\n{digest.hex()} the policy"
-        context = Context.capture(fn, self._fingerprints.late_imports, travels=bool(backend))
+        context = Context.capture(
+            fn,
+            self._fingerprints.late_imports,
+            bool(backend),
+            bool(backend and backend._needs_shells_variables),
+        )
         self._context = ship(context, "the context", self._arena, self.held)
 
     def name(self, index: int) -> str:

@@ -29,11 +29,16 @@ class Place(NamedTuple):
     size: int
 
 
+def memory_file() -> int:
+    """Some of conda's Pythons lack os.memfd_create."""
+    fd = ctypes.c_int()
+    check(lib.covey_segment_create(fd))
+    return fd.value
+
+
 class Segment:
     def __init__(self) -> None:
-        fd = ctypes.c_int()
-        check(lib.covey_segment_create(fd))
-        self.fd = fd.value
+        self.fd = memory_file()
         self.inode = os.fstat(self.fd).st_ino
         self._lock = threading.Lock()
         weakref.finalize(self, os.close, self.fd).atexit = False

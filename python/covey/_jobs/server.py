@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from covey._jobs.native import lib
+from covey._jobs.segments import memory_file
 from covey._library import lib as covey_lib
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -53,7 +54,7 @@ class Server:
         # With these, no import starts CUDA to count the GPUs.
         environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         environment.pop("CUDA_VISIBLE_DEVICES", None)
-        self._output = os.memfd_create("covey-server")
+        self._output = memory_file()
         self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.socket.settimeout(None)
         theirs.settimeout(None)

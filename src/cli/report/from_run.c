@@ -1,6 +1,7 @@
 /* A study of the latest call in a run's folder. */
 #include "cli/report/study.h"
 #include "jobs/common/clock.h"
+#include "jobs/common/json.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -54,13 +55,15 @@ static void read_reports(study *s, entrant *e, record *r)
         if (!c)
             continue;
         const char *json = column_string(row, 3);
-        char *end;
-        double value = strtod(json, &end);
+        bool is_number;
+        double value = json_single_number(json, &is_number);
         double step = is_null(row, 1) ? c->curve.count + 1 : sqlite3_column_double(row, 1);
-        if (*json && !*end)
+        if (is_number)
             LIST_ADD(c->curve, (point){sqlite3_column_int64(row, 0), step, value});
         free(c->written);
-        c->written = copy_string(json);
+        size_t brackets = is_number ? strspn(json, "[") : 0;
+        c->written =
+            copy_bytes(json + brackets, is_number ? strcspn(json, "]") - brackets : strlen(json));
     }
     for (int i = 0; i < e->cells.count; i++) {
         cell *c = &e->cells.items[i];

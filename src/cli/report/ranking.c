@@ -134,13 +134,19 @@ static const point *best_point(const cell *c, direction d)
     return best;
 }
 
+/* One step's metrics may come in several reports, up to the score's `next`. */
+static bool is_later(const point *p, const point *best, int64_t next)
+{
+    return p->report > best->report && (p->step != best->step || p->report >= next);
+}
+
 /* A metric first reported after that keeps its last value, as a final test's does. */
-static void rewind_to(entrant *e, int64_t report)
+static void rewind_to(entrant *e, const point *best, int64_t next)
 {
     for (int i = 0; i < e->cells.count; i++) {
         cell *c = &e->cells.items[i];
         int count = c->curve.count;
-        while (count && c->curve.items[count - 1].report > report)
+        while (count && is_later(&c->curve.items[count - 1], best, next))
             count--;
         if (count && (count < c->curve.count || c->kind != NUMERIC))
             cell_set_number(c, c->curve.items[count - 1].value);
@@ -154,7 +160,8 @@ static void score(entrant *e, const study *s)
     const point *best =
         at && s->ranked_by.moment == AT_BEST ? best_point(c, s->ranked_by.direction) : NULL;
     if (best)
-        rewind_to(e, (at = best)->report);
+        rewind_to(e, best, best < at ? best[1].report : INT64_MAX);
+    at = best ? best : at;
     e->step = at ? at->step : (double)NAN;
     e->score = c->kind == NUMERIC ? strtod(c->written, NULL) : (double)NAN;
 }

@@ -100,9 +100,11 @@ static void define_finish(writer *w, const group *g, const contraction *c)
     if (state >= 0) {
         w->fused[state] = true;
         w->program->moved_bytes += 4 * shape_size(&n->shape);
+        /* Were the struct left unset, CUDA 12's NVRTC would never finish a loop around this. */
         prepare = text(w,
                        "const bool updates = at.member->clip_norm == 0 && commits(at.member); "
-                       "trained own_state; if (updates) own_state = trained_state(at, %s, 0, 0)",
+                       "trained own_state = {0}; "
+                       "if (updates) own_state = trained_state(at, %s, 0, 0)",
                        argument(w, state));
         finish = text(w, "%sif (updates) update(&own_state, %s, t0); else ", finish,
                       offset_at(w, &c->result, n->place.strides));

@@ -74,7 +74,8 @@ void metrics_find(text *found, const metrics *list, const char *line, size_t len
     add_without_colours(&plain, line, length);
     for (int i = 0; i < list->count; i++) {
         const metric *m = &list->items[i];
-        int pairs = pcre2_match_8(m->code, (PCRE2_SPTR8)text_string(&plain), plain.length, 0, 0, m->match, NULL);
+        int pairs = pcre2_match_8(m->code, (PCRE2_SPTR8)text_string(&plain), plain.length, 0, 0,
+                                  m->match, NULL);
         for (int group = m->has_group; group < pairs; group++) {
             const size_t *span = pcre2_get_ovector_pointer_8(m->match) + 2 * (size_t)group;
             if (span[0] >= span[1])

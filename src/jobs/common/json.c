@@ -108,3 +108,12 @@ void json_member(text *to, const char *name, const char *string)
     json_key(to, name);
     json_string(to, string, strlen(string));
 }
+
+double json_single_number(const char *json, bool *is_number)
+{
+    const char *start = json + strspn(json, "[");
+    char *end;
+    double number = strtod(start, &end);
+    *is_number = end != start && !end[strspn(end, "]")];
+    return *is_number ? number : (double)NAN;
+}

@@ -19,3 +19,6 @@ void json_strict(text *to, const char *json);
 /* Adds `"name": `, after a comma unless the object has only just begun. */
 void json_key(text *to, const char *name);
 void json_member(text *to, const char *name, const char *string);
+
+/* NaN where it is no number. A tensor of one element, which is a list of one, counts. */
+double json_single_number(const char *json, bool *is_number);

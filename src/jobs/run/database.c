@@ -149,6 +149,7 @@ static void forget_statements(database *d)
 static void move_to_memory(database *d)
 {
     sqlite3 *file = d->handle;
+    d->is_copy = true;
     forget_statements(d);
     sqlite3_backup *copy = check(d, sqlite3_open(":memory:", &d->handle))
                                ? sqlite3_backup_init(d->handle, "main", file, "main")

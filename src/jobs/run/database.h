@@ -18,7 +18,7 @@ typedef struct database {
     sqlite3 *handle;
     char *path;
     LIST(prepared) statements;
-    bool is_writer;
+    bool is_writer, is_copy;
     char failure[MESSAGE_SIZE];
 } database;
 

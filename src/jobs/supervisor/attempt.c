@@ -91,7 +91,7 @@ void meet_deadline(supervisor *s, attempt *a)
         a->seats.count = 0;
         schedule_now(s);
     } else if (a->phase == DOUBTED) {
-        confirm_failure(s, a);
+        confirm_end(s, a);
     } else if (a->stopped) {
         abandon(s, a, "could not be killed");
     } else {
@@ -107,6 +107,7 @@ void take_outcome(supervisor *s, attempt *a, field message)
     if (o->kind)
         return;
     o->kind = equal(kind, "returned") ? RETURNED : equal(kind, "raised") ? RAISED : COULD_NOT_SAVE;
+    o->follows_stop = a->stopped;
     o->result_bytes = take_number(&message);
     int64_t allocated = take_number(&message);
     text *parts[] = {&o->message, &o->trace, &o->details, &o->summary, NULL};

@@ -198,9 +198,11 @@ static bool deserves_another(supervisor *s, attempt *a, const remains *r, text *
 
 static bool has_succeeded(const supervisor *s, const attempt *a, const remains *r)
 {
-    /* A saved result stands, however the process then ends. */
-    return s->runs_python ? a->outcome.kind == RETURNED
-                          : !r->mishap && !r->was_stopped && r->status == 0;
+    /* A saved result stands, however the process then ends. But a job that catches SIGTERM may
+     * return with its work half done. */
+    return s->runs_python
+               ? a->outcome.kind == RETURNED && !(a->outcome.follows_stop && r->was_stopped)
+               : !r->mishap && !r->was_stopped && r->status == 0;
 }
 
 static void note_leftovers(supervisor *s, const attempt *a, text *message)

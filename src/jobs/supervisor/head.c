@@ -8,11 +8,13 @@
 #include <stdlib.h>
 #include <sys/wait.h>
 
-/* A time limit or a shutdown signals every process, and a job may die of it before its branch has
- * heard. So a failure counts only if the node outlives it by this many seconds. */
+/* A time limit or a shutdown signals every process, and a job may die of it, or return early,
+ * before its branch has heard. So an end counts only if the node outlives it by this many seconds.
+ */
 static const double DOUBT = 1;
 static const double STOP_PATIENCE = STOP_GRACE + 25;
-enum { FRUITLESS_LOSS_LIMIT = 3, LOSS_LIMIT = 100 };
+/* A file that has changed may be a checkpoint, or only a log. */
+enum { FRUITLESS_LOSS_LIMIT = 3, STATELESS_LOSS_LIMIT = 10, LOSS_LIMIT = 100 };
 
 void adopt_node(supervisor *s, channel *link, const char *name)
 {
@@ -99,10 +101,11 @@ static void take_setback(supervisor *s, attempt *a, const char *reason)
     *a = (attempt){.index = a->index, .node = a->node, .place = a->place, .deadline = NEVER};
 }
 
-/* `message` is a branch's "ended", from MESSAGE on. */
-static void take_end(supervisor *s, attempt *a, field message, bool is_done)
+void confirm_end(supervisor *s, attempt *a)
 {
     outcome *o = &a->outcome;
+    field message = field_of(&a->ending);
+    bool is_done = equal(take_string(&message), "done");
     const char *cause = take_string(&message);
     remains r = {.tail = take_field(&message)};
     field details = take_field(&message);
@@ -115,11 +118,6 @@ static void take_end(supervisor *s, attempt *a, field message, bool is_done)
     text_add_string(&o->message, cause);
     text_add(&o->details, details.data, details.length);
     end_attempt(s, a, &r);
-}
-
-void confirm_failure(supervisor *s, attempt *a)
-{
-    take_end(s, a, field_of(&a->ending), false);
 }
 
 static void lose(supervisor *s, attempt *a)
@@ -142,6 +140,7 @@ bool excuse_loss(supervisor *s, const attempt *a, text *message)
     job *j = job_of(s, a);
     int64_t saved = j->latest_state ? a->steps : 0, changed = folder_last_change(s->folder, j->id);
     bool has_advanced = saved > j->most_saved_steps || changed > j->folder_changed;
+    j->stateless_losses = saved > j->most_saved_steps ? 0 : j->stateless_losses + 1;
     j->most_saved_steps = max64(j->most_saved_steps, saved);
     j->folder_changed = max64(j->folder_changed, changed);
     j->fruitless_losses = has_advanced ? 0 : j->fruitless_losses + 1;
@@ -152,6 +151,9 @@ bool excuse_loss(supervisor *s, const attempt *a, text *message)
                     ", %d times in a row with nothing saved; give it more time, or use "
                     "job.report(state=...) and job.resume",
                     j->fruitless_losses);
+    else if (j->stateless_losses >= STATELESS_LOSS_LIMIT)
+        text_format(message, ", %d times in a row with no new job.report(state=...)",
+                    j->stateless_losses);
     else
         return true;
     return false;
@@ -160,11 +162,8 @@ bool excuse_loss(supervisor *s, const attempt *a, text *message)
 static void hear_of_end(supervisor *s, attempt *a, field message)
 {
     take_field(&message);
-    const char *state = take_string(&message);
-    bool is_done = equal(state, "done");
-    if (is_done) {
-        take_end(s, a, message, true);
-    } else if (!equal(state, "failed")) {
+    const char *state = take_string(&(field){message.data, message.length});
+    if (!equal(state, "done") && !equal(state, "failed")) {
         lose(s, a);
     } else {
         text_add(&a->ending, message.data, message.length);
@@ -176,7 +175,7 @@ static void hear_of_end(supervisor *s, attempt *a, field message)
 void stop_on_node(supervisor *s, attempt *a)
 {
     if (a->phase == DOUBTED) {
-        confirm_failure(s, a);
+        confirm_end(s, a);
         return;
     }
     a->deadline = now() + STOP_PATIENCE;

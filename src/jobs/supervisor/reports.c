@@ -1,4 +1,5 @@
 /* Records a job's reports, and carries out what the run's policy makes of them. */
+#include "jobs/common/json.h"
 #include "jobs/run/standings.h"
 #include "jobs/supervisor/state.h"
 
@@ -17,22 +18,12 @@ static const char *value_of(field metrics, const char *wanted)
     return NULL;
 }
 
-/* NaN where the JSON is no number; a tensor of one element is a list of one. */
-static double score_in(const char *json, bool *is_number)
-{
-    const char *start = json + strspn(json, "[");
-    char *end;
-    double score = strtod(start, &end);
-    *is_number = end != start && !end[strspn(end, "]")];
-    return *is_number ? score : NAN;
-}
-
 static covey_status check_metric(const supervisor *s, const attempt *a, field metrics)
 {
     const char *wanted = s->options.ranked_metric, *value = value_of(metrics, wanted);
     bool is_number = true;
     if (value)
-        score_in(value, &is_number);
+        json_single_number(value, &is_number);
     if (!is_number)
         return FAIL(COVEY_INVALID, "the policy's metric %.80s must be one number, not %.80s",
                     wanted, value);
@@ -57,7 +48,7 @@ static covey_action judge(supervisor *s, attempt *a, field metrics, int64_t stat
         release_state(s, a->index, state);
         return a->is_outdone ? COVEY_STOP : COVEY_GO_ON;
     }
-    double score = score_in(value, &(bool){0});
+    double score = json_single_number(value, &(bool){0});
     a->steps++;
     if (board || state)
         store_step(&s->store, j->id,

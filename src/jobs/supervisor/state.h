@@ -29,7 +29,7 @@ typedef struct job {
     int64_t latest_state, best_state; /* that it has published; or 0 */
 
     /* How often it has lost its node, and how far it had come by then. */
-    int losses, fruitless_losses;
+    int losses, fruitless_losses, stateless_losses;
     int64_t most_saved_steps, folder_changed;
 
     int64_t since;           /* when it reached the head of the queue */
@@ -59,6 +59,7 @@ typedef struct node {
 /* What a Python job says of itself just before it ends. */
 typedef struct outcome {
     enum { SAID_NOTHING, RETURNED, RAISED, COULD_NOT_SAVE } kind;
+    bool follows_stop;
     int64_t result_bytes;
     text message, trace, details, summary;
 } outcome;
@@ -217,7 +218,7 @@ void adopt_node(supervisor *s, channel *link, const char *name);
 void hear_nodes(supervisor *s);
 void tend_nodes(supervisor *s);
 void stop_on_node(supervisor *s, attempt *a);
-void confirm_failure(supervisor *s, attempt *a);
+void confirm_end(supervisor *s, attempt *a);
 /* Whether a job that has lost its node gets another at no cost. If not, adds why. */
 bool excuse_loss(supervisor *s, const attempt *a, text *message);
 void dismiss_node(node *n);

@@ -22,24 +22,37 @@
  *   lineage COPIES                           (under PBT)
  *   closed STATUS MESSAGE                    (why the run halted, if it did)
  *
- * To the control socket, which answers "ok" and what follows the arrow, or "refused MESSAGE
- * STATUS": report TOKEN STEP METRICS STATE CONFIG -> nothing | copy PATH | stop BEST_PATH copied
- * TOKEN STATE VALUES CONFIG fetch TOKEN INDEX -> PATH                (of its latest state; "" is
- * the job's own INDEX) resume TOKEN -> STEPS REPORTS            (from its own) board TOKEN ->
- * ROW... layout TOKEN LAYOUT -> LAYOUT            (the first that any job gave) notice TOKEN TEXT
+ * To the control socket, whose answer is "ok" and what follows the arrow:
+ *   report TOKEN STEP METRICS STATE CONFIG -> nothing | copy PATH | stop BEST_PATH
+ *   copied TOKEN STATE VALUES CONFIG
+ *   fetch TOKEN INDEX -> PATH                (of its latest state; "" is the job's own INDEX)
+ *   resume TOKEN -> STEPS REPORTS            (from its own)
+ *   board TOKEN -> ROW...
+ *   layout TOKEN LAYOUT -> LAYOUT            (the first that any job gave)
+ *   notice TOKEN TEXT
  *   outcome TOKEN returned|raised|unsaved RESULT_BYTES GPU_PEAK MESSAGE TRACE DETAILS SUMMARY
  *   cancel ID...
+ * Or the answer is "refused MESSAGE STATUS".
  *
  * A command's payload packs its arguments. In them a zero byte and the first letter of seed, dir or
  * port stands for that value.
  *
- * On a cluster, the supervisor beside the caller has the ROLE "head", and one on each node
+ * On a cluster, the supervisor beside the caller has the ROLE "head", and one on each node the ROLE
  * "branch". Whoever carries a branch's messages says "join NAME" on the head's control socket, and
- * from then on the head is that branch's owner. Head to its owner:  demand COUNT         (of jobs
- * that wait for a node) Owner to its head:  hindered REASON      (why it has no node) Head to a
- * branch:   invite WANTS_PLACES WORKLOAD JUDGES_REPORTS confirm INDEX ID POSITION SEED ATTEMPTS
- * SETBACK PAYLOAD answer INDEX TICKET ANSWER Branch to its head: ask INDEX TICKET REQUEST   (from
- * its control socket; ticket 0 gets no answer) leaving */
+ * from then on the head is that branch's owner.
+ *
+ * Head to its owner:
+ *   demand COUNT                             (of jobs that wait for a node)
+ * Owner to its head:
+ *   hindered REASON                          (why it has no node)
+ * Head to a branch:
+ *   invite WANTS_PLACES WORKLOAD JUDGES_REPORTS
+ *   confirm INDEX ID POSITION SEED ATTEMPTS SETBACK PAYLOAD
+ *   answer INDEX TICKET ANSWER
+ * Branch to its head:
+ *   ask INDEX TICKET REQUEST                 (from its control socket; ticket 0 gets no answer)
+ *   leaving
+ */
 #pragma once
 
 int supervisor_main(int socket);

@@ -57,7 +57,6 @@ def _daemon(folder, *line):
 
 @contextlib.contextmanager
 def running(environment):
-    assert os.geteuid() == 0, "slurmd needs root"
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         (folder / "key").touch(0o600)

@@ -103,7 +103,11 @@ def test_text_stays_text(show):
     assert column(page, name)[-4:] == UNFRIENDLY[-4:]
     assert UNFRIENDLY[-4] in "".join(page.locator("pre").all_text_contents())
     expect(page.locator("h1")).to_have_text("<b>d")
-    assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 2]
+    assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [
+        None,
+        0,
+        2,
+    ]
 
 
 def test_a_long_curve_keeps_its_spike_and_a_short_run_has_no_charts(show):

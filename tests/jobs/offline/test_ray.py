@@ -1,6 +1,8 @@
 """covey.Ray, on a real cluster with two nodes for jobs."""
 
 import os
+import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,10 +12,14 @@ import pytest
 import torch
 
 import covey
-from helpers import is_alive, ps, wait_until
+import manual
+from helpers import command, is_alive, ps, wait_until
 
 # Ray leaves files for the collector to close, and announces its future.
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning"),
+    pytest.mark.skipif(sys.version_info >= (3, 15), reason="Ray has no build for it"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +54,7 @@ def test_results_reports_logs_and_files_come_home_and_each_node_has_one_copy(bac
         job = covey.job()
         job.report({"i": i})
         (job.dir / "note").write_text(f"from {i}")
+        (job.dir / "link").symlink_to(job.dir / "note")
         print("this is", i)
         if i == 5:
             os.abort()
@@ -56,6 +63,7 @@ def test_results_reports_logs_and_files_come_home_and_each_node_has_one_copy(bac
             low, high = (int(end, 16) for end in span.split("-"))
             if low <= data.data_ptr() < high:
                 return data[-i - 1].clone(), int(inode), job.dir
+        raise LookupError("the data is not mapped")
 
     results = covey.map(work, range(8), backend=backend, dir="run", errors="return", timeout=90)
     assert results.reports == [[{"i": i}] for i in range(8)]
@@ -63,7 +71,7 @@ def test_results_reports_logs_and_files_come_home_and_each_node_has_one_copy(bac
     assert results[5].log.startswith("this is 5")
     copies = {}
     for i, job in enumerate(ps("run")):
-        assert Path(job["dir"], "note").read_text() == f"from {i}"
+        assert Path(job["dir"], "link").read_text() == f"from {i}"
         assert Path(job["log"]).read_text().startswith(f"this is {i}")
         if i != 5:
             value, inode, folder = results[i]
@@ -97,6 +105,30 @@ def test_pbt_copies_weights_between_nodes(backend, meet):
     assert results[0][1] != 1
 
 
+def test_retries_asha_a_limit_and_a_cancellation_reach_the_nodes(backend):
+    def work(score):
+        job = covey.job()
+        Path(f"at-work-{score}").touch()
+        if score == 9 and not (job.dir / "tried").exists():
+            (job.dir / "tried").touch()
+            raise KeyError
+        time.sleep(600 * (score == 0))
+        for _ in range(3):
+            job.report({"score": score})
+        shutil.rmtree(job.dir)
+        return sorted(row.status for row in job.board).count("running")
+
+    policy = covey.ASHA(metric="score", mode="max", grace=2, reduction=2)
+    options = {"retries": 1, "max_jobs": 1, "policy": policy, "errors": "return", "dir": "run"}
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(covey.map, work, [9, 1, 0], backend=backend, timeout=90, **options)
+        wait_until(lambda: Path("at-work-0").exists() or call.done(), 60)
+        command("cancel", "run", 2)
+    running, stopped, cancelled = call.result()
+    assert (running, stopped.step, cancelled.message) == (1, 2, "cancelled")
+    assert not Path("run/jobs/0/tried").exists()
+
+
 def test_a_fleet_in_each_job_keeps_to_its_cores(backend):
     def work(seed):
         models = [torch.nn.Linear(4, 2) for _ in range(8)]
@@ -109,6 +141,13 @@ def test_a_fleet_in_each_job_keeps_to_its_cores(backend):
     scores, threads = zip(*covey.map(work, range(4), backend=backend, cpus=1), strict=True)
     assert torch.cat(scores).min() > 0.9
     assert threads == (1,) * 4
+
+
+def test_the_manuals_code(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    (results,) = manual.run_on_cluster("covey.Ray")
+    assert [len(reports) for reports in results.reports] == [6] * 8
+    assert all(job["node"] for job in ps("runs/0ray"))
 
 
 def test_what_no_node_can_run_is_refused(backend):

@@ -12,12 +12,15 @@ import torch
 from local_slurm import queue, slurm
 
 import covey
+import manual
 from fake_gpus import Card
 from helpers import most_at_once, ps, script, wait_until
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _cluster(loopback_only):
+    if os.environ["COVEY_TEST_OFFLINE"] != "0":
+        pytest.skip("slurmd needs root")
     with pytest.MonkeyPatch.context() as environment, local_slurm.running(environment):
         yield
 
@@ -73,8 +76,13 @@ def counting(_):
         counter.weight.data += 1
         job.report({"step": step}, state={"counter": counter})
         if step == 2:
-            Path(f"waiting-{job.index}").touch()
-            time.sleep(600)
+            if job.index:  # as many scripts do
+                signal.signal(signal.SIGTERM, signal.default_int_handler)
+            try:
+                Path(f"waiting-{job.index}").touch()
+                time.sleep(600)
+            except KeyboardInterrupt:
+                break
     return start, counter.weight.item()
 
 
@@ -106,7 +114,10 @@ def test_jobs_resume_in_a_new_allocation(mishap, state, caplog):
     assert f"job 0 will run again: lost its place on localhost/{allocation}" in caplog.text
 
 
-def test_jobs_keep_to_the_allocations_gpus_and_share_them(gpus):
+def test_jobs_keep_to_the_allocations_gpus_whatever_the_callers_variables(gpus, monkeypatch):
+    for name, value in {"SBATCH_JOB_NAME": "mine", "SBATCH_PARTITION": "closed"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     gpus.install(Card(), Card(), Card())
 
     def work(_):
@@ -114,8 +125,9 @@ def test_jobs_keep_to_the_allocations_gpus_and_share_them(gpus):
         time.sleep(1)
         return os.environ["CUDA_VISIBLE_DEVICES"], (began, time.time())
 
-    backend = covey.Slurm(cpus_per_task=2, setup="export CUDA_VISIBLE_DEVICES=2")
-    cards, spans = zip(*covey.map(work, range(4), backend=backend, jobs_per_gpu=2), strict=True)
+    backend = covey.Slurm(exclusive=True, partition="usual", setup="export CUDA_VISIBLE_DEVICES=2")
+    results = covey.map(work, range(4), backend=backend, jobs_per_gpu=2, cpus=1)
+    cards, spans = zip(*results, strict=True)
     assert set(cards) <= {"2", gpus.uuid(2)}
     assert most_at_once(spans) == 2
 
@@ -141,3 +153,10 @@ def test_a_caller_that_ends_gives_its_allocations_back(ending, start):
     caller.send_signal(ending)
     wait_until(lambda: not queue())
     assert caller.wait(30) == -ending
+    wait_until(lambda: not list(Path().glob("covey-runs/*/slurm/*/data")))
+
+
+def test_the_manuals_code():
+    few, fifty = manual.run_on_cluster("covey.Slurm")
+    assert [len(reports) for reports in few.reports + fifty.reports] == [6] * 58
+    assert all(job["node"] for job in ps("runs/1slurm"))

@@ -1,0 +1,42 @@
+"""Times `covey report` on a run of 1,000 commands that each print 100 epochs of three metrics."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tables import cell, table
+
+COVEY = Path(sys.executable).with_name("covey")
+EPOCHS = """BEGIN { for (i = 1; i <= 100; i++) print "a", s / i, "b", sin(s * i), "c", i % s }"""
+METRICS = [r"--metric=loss=a (\S+)", r"--metric=val_loss=b (\S+)", r"--metric=accuracy=c (\S+)"]
+
+
+def milliseconds(*line: object) -> float:
+    start = time.perf_counter()
+    subprocess.run([COVEY, *map(str, line)], check=True, stdout=subprocess.DEVNULL)
+    return 1000 * (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--members", type=int, default=1000)
+    members = parser.parse_args().members
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder, "run")
+        grid = "--grid=s=" + ",".join(str(s + 1) for s in range(members))
+        jobs = [grid, *METRICS, "--", "awk", "-v", "s={s}", EPOCHS]
+        milliseconds("run", "--quiet", "--gpus=0", f"--dir={run}", *jobs)
+        table("Output", "ms", "MB")
+        for kind in ("leaderboard", "csv", "json", "html", "tensorboard"):
+            path = Path(folder, kind)
+            flags = [] if kind == "leaderboard" else [f"--{kind}={path}"]
+            times = [milliseconds("report", run, *flags) for _ in range(3)]
+            size = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+            print(f"| {kind} | {cell(times)} | {size / 1e6:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
