@@ -67,6 +67,8 @@ def manual(commands: list[Command]) -> list[str]:
     lines = [f'.\\" {NOTICE}', f'.TH COVEY 1 "" "{ask("--version").strip()}"', ".nh", ".ad l"]
     lines += [".SH NAME", "covey \\- run many jobs on GPUs and cores"]
     lines += [".SH SYNOPSIS", ".B covey", "COMMAND [OPTION]..."]
+    lines += [".TP", r"\fB\-\-help\fR", "show the commands, or the options of one"]
+    lines += [".TP", r"\fB\-\-version\fR", "show the version"]
     for command in commands:
         lines.append(f'.SH "COVEY {command.name.upper()}"')
         in_list = False

@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import covey
-from helpers import children, descendants, is_alive, ps, script, states, wait_until
+from helpers import COVEY, children, descendants, is_alive, ps, script, states, wait_until
 
 
 def test_each_kind_of_failure_is_that_jobs_alone():
@@ -173,13 +174,13 @@ def test_a_killed_supervisor_is_an_error_and_not_a_hang():
     wait_until(lambda: not is_alive(int(Path("job").read_text())), 5)
 
 
-def test_a_job_that_catches_sigterm_and_returns_is_not_done():
-    def work(_):
+def test_a_job_that_returns_after_sigterm_is_done_only_if_it_ignored_that():
+    def work(catches):
         heard = []
-        signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
-        while not heard:
-            time.sleep(0.01)
-        return "half trained"
+        signal.signal(signal.SIGTERM, (lambda *_: heard.append(1)) if catches else signal.SIG_IGN)
+        subprocess.run([COVEY, "cancel", "d", str(covey.job().index)])
+        wait_until(lambda: heard or not catches)
+        return "half trained" if heard else "trained"
 
-    (failure,) = covey.map(work, [0], timeout=1, errors="return")
-    assert failure.message.startswith("timed out")
+    caught, ignored = covey.map(work, [True, False], dir="d", errors="return")
+    assert (caught.message, ignored) == ("cancelled", "trained")

@@ -68,7 +68,7 @@ def test_the_readme(follow):
     assert states(ps("runs/a")) == ["done"] * 6
 
 
-def test_the_recipes(follow, gpus):
+def test_the_recipes(follow):
     names = follow("recipes")
     assert names["fleet"].engines == ["native"] * 20
     assert names["accuracy"].min() > 0.8
@@ -81,7 +81,7 @@ def test_the_recipes(follow, gpus):
     assert names["first"].shape == (1000, 4)
     pair = [Path(job["log"]).read_text() for job in ps("runs/pair")]
     assert [sorted(re.findall(r"0.9 (\d)", log)) for log in pair] == [["0", "1"]] * 2
-    assert [sum(gpus.uuid(i) in log for i in range(4)) for log in pair] == [2, 2]
+    assert sorted(log.split()[-1] for log in pair) == ["0,1", "2,3"]
 
 
 def test_coming_from_other_tools(follow):

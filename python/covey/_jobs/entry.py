@@ -213,7 +213,8 @@ def _work(launch: bytes, pools: Any) -> int:
     peak, summary = _gpu_peak(), labels.summarize(result)
     # First, since the job's threads may still be writing its files.
     _shut_down()
-    job()._ask("outcome", "returned", size, peak, "", "", "", summary)
+    ignores_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
+    job()._ask("outcome", "returned", size, peak, "", "", "", summary, ignores_sigterm)
     return 0
 
 

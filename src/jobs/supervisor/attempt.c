@@ -107,7 +107,6 @@ void take_outcome(supervisor *s, attempt *a, field message)
     if (o->kind)
         return;
     o->kind = equal(kind, "returned") ? RETURNED : equal(kind, "raised") ? RAISED : COULD_NOT_SAVE;
-    o->follows_stop = a->stopped;
     o->result_bytes = take_number(&message);
     int64_t allocated = take_number(&message);
     text *parts[] = {&o->message, &o->trace, &o->details, &o->summary, NULL};
@@ -115,6 +114,8 @@ void take_outcome(supervisor *s, attempt *a, field message)
         field part = take_field(&message);
         text_add(parts[i], part.data, part.length);
     }
+    bool ignores_sigterm = take_number(&message);
+    o->follows_stop = a->stopped && !ignores_sigterm;
     /* The last chance to read what the job holds. */
     if (s->options.measures_memory)
         survey_machine(s);

@@ -31,6 +31,7 @@
  *   layout TOKEN LAYOUT -> LAYOUT            (the first that any job gave)
  *   notice TOKEN TEXT
  *   outcome TOKEN returned|raised|unsaved RESULT_BYTES GPU_PEAK MESSAGE TRACE DETAILS SUMMARY
+ *           IGNORES_SIGTERM
  *   cancel ID...
  * Or the answer is "refused MESSAGE STATUS".
  *
