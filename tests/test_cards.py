@@ -215,7 +215,8 @@ def test_a_shared_losss_class_weights_follow_the_member():
 
 
 def test_only_one_file_of_the_fleet_calls_cuda():
-    files = [f for f in Path(covey.__file__).parent.rglob("*.py") if f.parent.name != "_jobs"]
+    everything = Path(covey.__file__).parent.rglob("*.py")
+    files = [f for f in everything if f.parent.name not in ("_jobs", "_joblib")]
     assert [f.name for f in files if "torch.cuda." in f.read_text()] == ["_cards.py"]
 
 

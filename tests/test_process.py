@@ -71,10 +71,12 @@ def test_ctrl_c_returns_at_once_and_leaves_whole_steps(engine):
 
     other, twins, twin_schedulers = scheduled_fleet(engine)
     assert schedulers[0].last_epoch > 0
-    for index, scheduler in enumerate(schedulers):
-        if steps := scheduler.last_epoch:
-            other[index].fit(tuple(column[: 32 * steps] for column in data))
-        assert scheduler.get_last_lr() == twin_schedulers[index].get_last_lr()
+    taken = [scheduler.last_epoch for scheduler in schedulers]
+    for steps in set(taken) - {0}:
+        # Together, as they ran: PyTorch may round a stack's convolution otherwise than one model's.
+        alike = [index for index, count in enumerate(taken) if count == steps]
+        other[alike].fit(tuple(column[: 32 * steps] for column in data))
+    assert [s.get_last_lr() for s in schedulers] == [s.get_last_lr() for s in twin_schedulers]
     assert all(map(same_bits, models, twins))
     batch = tuple(column[:32] for column in data)
     for _ in range(2):

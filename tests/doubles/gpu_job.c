@@ -54,7 +54,7 @@ int main(int count, char **arguments)
     FILE *uses = fopen(path, "a");
     for (int i = 0; uses && i < cards; i++) {
         CUuuid uuid;
-        check(cuDeviceGetUuid(&uuid, i));
+        check(cuDeviceGetUuid_v2(&uuid, i));
         fprintf(uses, "%d %f %f\n", uuid.bytes[0] & 0xF, start, now());
     }
     return !uses || fclose(uses);

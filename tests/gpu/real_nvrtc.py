@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -19,7 +20,8 @@ def compile_for(architecture, source):
     options += [b"--gpu-architecture=sm_%d" % architecture, b"--ptxas-options=-v"]
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"covey.cu", 0, None, None)
     listed = (ctypes.c_char_p * len(options))(*options)
-    status = nvrtc.nvrtcCompileProgram(program, len(options), listed)
+    with ThreadPoolExecutor() as threads:  # NVRTC 12 changes its thread's locale
+        status = threads.submit(nvrtc.nvrtcCompileProgram, program, len(options), listed).result()
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, log)

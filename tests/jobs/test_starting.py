@@ -352,17 +352,17 @@ def test_a_compiled_local_function_is_refused_with_the_way_out():
 def test_the_callers_settings_reach_the_job(monkeypatch, caplog, request):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     matmul = torch.backends.cuda.matmul
-    request.addfinalizer(
-        functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-    )
-    matmul.fp32_precision = "tf32"
+    is_new = hasattr(torch.backends, "fp32_precision")
+    switch, on = ("fp32_precision", "tf32") if is_new else ("allow_tf32", True)
+    request.addfinalizer(functools.partial(setattr, matmul, switch, getattr(matmul, switch)))
+    setattr(matmul, switch, on)
     caplog.set_level("INFO")
 
     def look(_):
         logging.getLogger("mine").info("heard")
-        return torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.fp32_precision
+        return torch.backends.cudnn.benchmark, getattr(torch.backends.cuda.matmul, switch)
 
-    assert covey.map(look, [0], dir="d") == [(True, "tf32")]
+    assert covey.map(look, [0], dir="d") == [(True, on)]
     assert Path("d/logs/0.log").read_text() == "heard\n"
 
 

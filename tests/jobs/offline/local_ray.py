@@ -28,6 +28,11 @@ class Cluster:
     def address(self):
         return self._nodes.address
 
+    @property
+    def callers_node(self):
+        """Any of them, as all have this machine's address."""
+        return sys.modules["ray"].get_runtime_context().get_node_id()
+
 
 @contextlib.contextmanager
 def running(environment):

@@ -172,12 +172,12 @@ def test_the_jobs_of_a_killed_node_resume_on_the_other(cluster, backend, meet, c
                     time.sleep(0.02)
         return start, counter.weight.item()
 
-    doomed, node = next(iter(cluster.workers.items()))
     with ThreadPoolExecutor() as threads:
         call = threads.submit(covey.map, work, range(4), backend=backend, dir="run", timeout=90)
         wait_until(lambda: len(list(Path().glob("began-*"))) == 4 or call.done(), 60)
+        doomed = next(key for key in cluster.workers if key != cluster.callers_node)
         lost = [job["index"] for job in ps("run") if job["node"].endswith(doomed[:6])]
-        cluster.kill(node)
+        cluster.kill(cluster.workers[doomed])
         wait_until(lambda: not any(is_alive(Path(f"pid-{i}").read_text()) for i in lost))
         Path("go").touch()
     assert len(lost) == 2
