@@ -65,13 +65,15 @@ fuzz: system-packages test-packages check-packages
 		|| { tail -n 60 log; exit 1; }
 	@grep executed_units build/fuzz/log
 
+# Only Debian's own build of Node finds its modules unaided.
+ESLINT := NODE_PATH=/usr/share/nodejs eslint --no-eslintrc --config .eslintrc.json --format unix
 lint: setup test-packages check-packages
 	cmake -S . -B build/lint -DCOVEY_DEVELOP=ON
 	@clang-format --dry-run --Werror $(C_FILES)
 	@printf '%s\n' $(filter-out %/neon.c,$(filter %.c,$(C_FILES))) \
 		| xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/lint
 	clang-tidy --quiet src/cpu/neon.c -- --target=aarch64-linux-gnu -std=c11 -Iinclude -Isrc
-	eslint --no-eslintrc --config .eslintrc.json build/lint/page.js
+	$(ESLINT) build/lint/page.js
 	shellcheck --shell=bash $(SHELL_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

@@ -1,6 +1,7 @@
 """Builds and steers tests/doubles/driver."""
 
 import ctypes
+import gc
 import re
 import subprocess
 from pathlib import Path
@@ -38,5 +39,7 @@ class Double:
         find = ctypes.CDLL(folder / "driver.so").fake_controls_of_driver
         find.restype = ctypes.POINTER(Controls)
         self.controls = find().contents
+        if self.controls.memory_in_use:
+            gc.collect()  # an earlier test's fleet, freed later, would count against this one
         ctypes.memset(ctypes.addressof(self.controls), 0, ctypes.sizeof(Controls))
         self.controls.memory_limit = 2**32

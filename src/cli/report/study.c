@@ -123,7 +123,7 @@ static bool next_member(object_reader *r, const study *s)
     return true;
 }
 
-/* SQLite's validation bounds the depth. */
+/* NOLINTNEXTLINE(misc-no-recursion): SQLite's validation bounds the depth. */
 static void add_members(study *s, entrant *e, column_kind kind, const char *prefix, object_reader r)
 {
     text name = {0};

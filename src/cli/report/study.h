@@ -85,7 +85,7 @@ covey_status study_rank(study *s, criterion asked);
 void add_ranking(text *to, const study *s);
 
 /* An absent one where the member has none. */
-const cell *cell_of(const entrant *e, int column);
+const cell *cell_of(const entrant *e, int index);
 /* For people: a number to six digits. */
 void add_cell(text *to, const cell *c);
 /* The columns that people are shown: the score, the other metrics, and the settings that vary. */

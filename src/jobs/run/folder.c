@@ -180,7 +180,7 @@ void folder_discard(const char *folder)
     text_free(&path);
 }
 
-/* Closes `fd`. */
+/* Closes `fd`. NOLINTNEXTLINE(misc-no-recursion): `depth` bounds it. */
 static int64_t last_change_in(int fd, int depth)
 {
     DIR *listing = fd < 0 ? NULL : fdopendir(fd);
