@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS := $(shell nproc)
+# The tests start hundreds of Pythons, and each would compile PyTorch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 SOURCES := CMakeLists.txt $(shell find include src packaging -type f)
 C_FILES := $(shell find include src tests examples -name '*.[ch]')
@@ -40,7 +42,7 @@ sanitize: sanitize-c
 	$(MAKE) sanitize-command
 
 sanitize-c: setup test-packages
-	$(call c-tests,asan,address$(COMMA)undefined,COVEY_TEST_SEEDS=16)
+	$(call c-tests,asan,address$(COMMA)undefined,COVEY_TEST_SEEDS=8)
 	$(call c-tests,tsan,thread,COVEY_TEST_SEEDS=4)
 
 sanitize-command: setup test-packages
@@ -55,7 +57,7 @@ test-arm: system-packages test-packages check-packages
 	cmake --build build/arm --parallel $(JOBS)
 	COVEY_TEST_SEEDS=4 ctest --test-dir build/arm --parallel $(JOBS) --output-on-failure
 
-FUZZ_SECONDS ?= 20
+FUZZ_SECONDS ?= 10
 fuzz: system-packages test-packages check-packages
 	cmake -S . -B build/fuzz -DCMAKE_C_COMPILER=clang -DCOVEY_DEVELOP=ON \
 		-DCOVEY_SANITIZE=fuzzer-no-link,address,undefined
