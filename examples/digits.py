@@ -47,6 +47,8 @@ def main() -> None:
     x, x_test, y, y_test = map(torch.from_numpy, parts)
 
     print(f"Training {args.models} models for {args.epochs} epochs in a plain loop...")
+    # The loop's best: at this size, PyTorch's threads only wait for each other.
+    torch.set_num_threads(1)
     alone, optimizers = make_members(args.models)
     start = time.perf_counter()
     for model, optimizer in zip(alone, optimizers, strict=True):

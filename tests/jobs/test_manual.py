@@ -66,6 +66,7 @@ def test_the_readme(follow):
     assert names["fleet"].engines == ["native"] * 20
     assert (names["history"].loss[-1] < names["history"].loss[0]).all()
     assert states(ps("runs/a")) == ["done"] * 6
+    assert [job["metrics"] for job in ps("runs/a")] == [{"loss": 0.5}] * 6
 
 
 def test_the_recipes(follow):
