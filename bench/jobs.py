@@ -70,11 +70,16 @@ def family(pid: int) -> list[int]:
     return [pid, *(member for child in listed.split() for member in family(int(child)))]
 
 
-def megabytes(pid: int, measure: str = "VmHWM") -> float:
+def about(pid: int, file: str) -> str:
+    """Empty once the process has ended."""
     try:
-        peak = re.search(rf"{measure}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+        return Path(f"/proc/{pid}/{file}").read_text()
     except OSError:
-        return 0
+        return ""
+
+
+def megabytes(pid: int, measure: str = "VmHWM") -> float:
+    peak = re.search(rf"{measure}:\s+(\d+)", about(pid, "status"))
     return int(peak[1]) * 1024 / 1e6 if peak else 0
 
 
@@ -103,19 +108,29 @@ def while_waiting(tool: str, count: int, seconds: float) -> tuple[float, float]:
     def cpu_seconds(pids: list[int]) -> float:
         return sum(int(Path(f"/proc/{p}/schedstat").read_text().split()[0]) for p in pids) / 1e9
 
+    def settled(owner: subprocess.Popen) -> list[int]:
+        """Its own processes, once its jobs sleep and its passing helpers have ended."""
+        earlier: dict[int, str] = {}
+        while owner.poll() is None:
+            names = {pid: about(pid, "comm") for pid in family(owner.pid)}
+            if names == earlier and "sleep\n" in names.values():
+                return [pid for pid, name in names.items() if name != "sleep\n"]
+            earlier = names
+            time.sleep(seconds / 2)
+        raise SystemExit(f"{tool} failed")
+
     with tempfile.TemporaryDirectory() as folder:
         lines = [f"exec sleep 600 # python train.py --lr 0.001 --seed {i}" for i in range(count)]
         owner = start_commands(tool, lines, folder)
-        time.sleep(seconds / 2)
-        everyone = family(owner.pid)
-        own = [pid for pid in everyone if Path(f"/proc/{pid}/comm").read_text() != "sleep\n"]
-        before = cpu_seconds(own)
-        time.sleep(seconds)
-        figures = sum(map(megabytes, own)), (cpu_seconds(own) - before) / seconds * 100
-        owner.terminate()
-        subprocess.run(["kill", *map(str, everyone)], stderr=subprocess.DEVNULL)
-        owner.wait()
-    return figures
+        try:
+            own = settled(owner)
+            before = cpu_seconds(own)
+            time.sleep(seconds)
+            return sum(map(megabytes, own)), (cpu_seconds(own) - before) / seconds * 100
+        finally:
+            if owner.poll() is None:
+                subprocess.run(["kill", *map(str, family(owner.pid))], stderr=subprocess.DEVNULL)
+            owner.wait()
 
 
 def behind_a_queue(count: int, many: int) -> tuple[float, float]:
