@@ -80,7 +80,7 @@ def output_of(arguments, **options):
     return result.stdout
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never came true"

@@ -129,7 +129,8 @@ except KeyboardInterrupt as stop:
 
 def start_owner(start, mode):
     owner = start(mode, program=script(OWNER))
-    wait_until(lambda: Path("detached").exists() and Path("detached").read_text())
+    # The owner and then its server import PyTorch, which is slow on a busy machine.
+    wait_until(lambda: Path("detached").exists() and Path("detached").read_text(), 120)
     everyone = descendants(owner.pid)
     assert int(Path("detached").read_text()) in everyone
     return owner, everyone
