@@ -1,5 +1,8 @@
 """Train many PyTorch models at once."""
 
+import importlib as _importlib
+import types as _types
+
 from covey._backends import joblib as _joblib
 from covey._backends.ray import Ray
 from covey._backends.slurm import Slurm
@@ -37,6 +40,16 @@ __all__ = [
     "share",
     "uniform",
 ]
+
+# Each needs an optional package that is slow to import, so it is imported at its first use.
+_INTEGRATIONS = ("lightning", "sklearn", "transformers")
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    if name in _INTEGRATIONS:
+        return _importlib.import_module(f"covey.{name}")
+    raise AttributeError(f"module 'covey' has no attribute {name!r}")
+
 
 _stored_names.let_pickles_find_them()
 _joblib.register()

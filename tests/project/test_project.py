@@ -42,7 +42,7 @@ def test_the_binding_matches_the_header(tmp_path):
 def test_only_the_public_names_are_exported():
     fleets, jobs = "Fleet each", "Executor Failure JobsFailed Ray Slurm job map share"
     spaces = "ASHA EarlyStopping PBT Stopped choice grid integer loguniform sample uniform"
-    public = [name for name in dir(covey) if not name.startswith("_")]
+    public = [name for name in dir(covey) if name[0] != "_" and name not in covey._INTEGRATIONS]
     assert public == sorted(covey.__all__) == sorted(f"{fleets} {jobs} {spaces}".split())
     declared = re.findall(r"COVEY_API [^(]*?(covey_\w+)\(", (ROOT / "include/covey.h").read_text())
     exported = run("nm", "--dynamic", "--defined-only", "-j", libcovey.lib._name).split()

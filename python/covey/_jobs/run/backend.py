@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from covey._base import extras
 from covey._jobs.pickling.shared_memory import BlockAddress
 
 Message = list[bytes]
@@ -65,10 +66,5 @@ class Backend(abc.ABC):
 
 
 def require(package: str, extra: str) -> ModuleType:
-    try:
+    with extras.importing(package, extra.title(), extra):
         return importlib.import_module(package)
-    except ModuleNotFoundError as error:
-        if error.name != package:
-            raise
-        message = f"covey.{extra.title()} needs {package}: install it, or covey's extra [{extra}]"
-        raise ModuleNotFoundError(message, name=package) from None
