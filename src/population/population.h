@@ -14,7 +14,8 @@ typedef enum covey_scale {
     COVEY_UNIFORM,
     COVEY_LOG_UNIFORM,
     COVEY_INTEGER,
-    COVEY_CHOICE /* positions in a list */
+    COVEY_CHOICE, /* positions in a list */
+    COVEY_LOG_INTEGER
 } covey_scale;
 
 COVEY_API covey_status covey_range_check(covey_scale scale, double low, double high);
@@ -24,6 +25,10 @@ COVEY_API double covey_range_draw(covey_scale scale, double low, double high, ui
 /* A value in the range: near `value`, or drawn anew, as it always is for NaN. */
 COVEY_API double covey_range_explore(covey_scale scale, double low, double high, double value,
                                      uint64_t seed, const char *name, int64_t index);
+/* The same for a range of evenly spaced values, by their positions from 0 to `last`. `zero` is the
+ * position, whole or not, that the value 0 would have. */
+COVEY_API double covey_range_explore_steps(double zero, double last, double position, uint64_t seed,
+                                           const char *name, int64_t index);
 
 /* ---- Policies ---- */
 

@@ -54,6 +54,7 @@ lib = load(
         "range_check": (c_int, c_int, c_double, c_double),
         "range_draw": (c_double, c_int, c_double, c_double, c_uint64, c_char_p, c_int64),
         "range_explore": (c_double, c_int, *[c_double] * 3, c_uint64, c_char_p, c_int64),
+        "range_explore_steps": (c_double, *[c_double] * 3, c_uint64, c_char_p, c_int64),
         "policy_check": (c_int, POINTER(PolicySpec)),
         "board_create": (c_int, POINTER(c_void_p), POINTER(PolicySpec), c_int, c_uint64),
         "board_destroy": (None, c_void_p),

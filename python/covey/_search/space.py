@@ -6,7 +6,8 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,15 @@ import torch
 from covey._base import labels, libprivate
 from covey._base.text import escaping_errors
 
-_Scale = enum.IntEnum("_Scale", "UNIFORM LOG_UNIFORM INTEGER CHOICE", start=0)
+_Scale = enum.IntEnum("_Scale", "UNIFORM LOG_UNIFORM INTEGER CHOICE LOG_INTEGER", start=0)
+_WHOLE = (_Scale.INTEGER, _Scale.LOG_INTEGER)
 
 
 @dataclass(frozen=True, repr=False)
 class Range:
     """What `sample` draws a value from, and PBT keeps one within."""
 
+    # The digests of saved runs cover these fields, so a new one belongs in a subclass.
     _name: str
     _scale: _Scale
     _low: float
@@ -33,8 +36,11 @@ class Range:
             raise ValueError(f"{self!r}: {libprivate.last_error()}")
 
     def __repr__(self) -> str:
-        ends = f"{self._low!r}, {self._high!r}"
+        ends = ", ".join([repr(self._low), repr(self._high), *self._options()])
         return f"{self._name}({list(self._values) if self._values else ends})"
+
+    def _options(self) -> list[str]:
+        return ["log=True"] if self._scale == _Scale.LOG_INTEGER else []
 
     def _draw(self, seed: int, name: str, index: int) -> Any:
         value = libprivate.lib.covey_range_draw(
@@ -42,7 +48,7 @@ class Range:
         )
         if self._values:
             return self._values[int(value)]
-        return int(value) if self._scale == _Scale.INTEGER else value
+        return int(value) if self._scale in _WHOLE else value
 
     def _explore(self, value: Any, share: float, seed: int, name: str, index: int) -> Any:
         """A value near `value`. A schedule has `value` at this `share` of its peak, and the peak
@@ -57,7 +63,7 @@ class Range:
             position = _position(value, allowed)
             start = math.nan if position is None else position
             return allowed[int(explore(_Scale.CHOICE, 0, len(allowed) - 1, start, *stream))]
-        is_whole = self._scale == _Scale.INTEGER
+        is_whole = self._scale in _WHOLE
         high = math.floor(self._high * share) if is_whole else self._high * share
         if high < self._low:
             return value
@@ -77,13 +83,66 @@ class Range:
         return value["shown"] if value["choice"] is None else self._values[value["choice"]]
 
     def _outline(self) -> list[Any]:
-        return [self._name, self._low, self._high, *map(labels.plain, self._values)]
+        return [
+            self._name,
+            self._low,
+            self._high,
+            *self._options(),
+            *map(labels.plain, self._values),
+        ]
 
     def _holds_ranges(self) -> bool:
         return _holds_range(self._values)
 
     def _gives_sizes(self) -> bool:
-        return self._scale == _Scale.INTEGER and all(type(v) in (int, tuple) for v in self._values)
+        return self._scale in _WHOLE and all(type(v) in (int, tuple) for v in self._values)
+
+
+@dataclass(frozen=True, repr=False)
+class SteppedRange(Range):
+    """Its low end, and each whole number of steps above that."""
+
+    _step: float = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self._step < math.inf:
+            raise ValueError(f"{self!r}: the step must be above zero, and finite")
+        if self._steps_to(self._high) >= 2**52:
+            raise ValueError(f"{self!r}: the step is too small for a float to tell")
+        if self._low < self._high and self._steps_to(self._high) < 1:
+            raise ValueError(f"{self!r}: the step is longer than the range")
+
+    def _options(self) -> list[str]:
+        return [f"step={self._step!r}"]
+
+    def _steps_to(self, value: float) -> Fraction:
+        """Whole where only rounding keeps it from that, as with a step of 1 / 3."""
+        steps = (_as_written(value) - _as_written(self._low)) / _as_written(self._step)
+        return Fraction(round(steps)) if abs(steps - round(steps)) < 1e-9 else steps
+
+    def _value_at(self, position: float) -> float:
+        if position == self._steps_to(self._high):
+            return self._high
+        return float(_as_written(self._low) + int(position) * _as_written(self._step))
+
+    def _draw(self, seed: int, name: str, index: int) -> float:
+        last = math.floor(self._steps_to(self._high))
+        draw = libprivate.lib.covey_range_draw
+        return self._value_at(draw(_Scale.INTEGER, 0, last, seed, name.encode(), index))
+
+    def _explore(self, value: Any, share: float, seed: int, name: str, index: int) -> Any:
+        last = math.floor(self._steps_to(self._high * share))
+        if last < 0:
+            return value
+        zero, position = -self._low / self._step, (value - self._low) / self._step
+        explore = libprivate.lib.covey_range_explore_steps
+        return self._value_at(explore(zero, last, position, seed, name.encode(), index))
+
+
+def _as_written(number: float) -> Fraction:
+    """0.1 as a tenth, so that three of them make 0.3."""
+    return Fraction(str(number))
 
 
 def _position(value: Any, values: tuple[Any, ...]) -> int | None:
@@ -104,9 +163,15 @@ def _real_range(name: str, scale: _Scale, a: float, b: float) -> Range:
     return Range(name, scale, float(a), float(b))
 
 
-def uniform(a: float, b: float) -> Range:
-    """Any number from a to b."""
-    return _real_range("uniform", _Scale.UNIFORM, a, b)
+def uniform(a: float, b: float, *, step: float | None = None) -> Range:
+    """Any number from a to b. With `step`, one of a, a + step and so on, up to and with b."""
+    smooth = _real_range("uniform", _Scale.UNIFORM, a, b)
+    if step is None:
+        return smooth
+    if not isinstance(step, numbers.Real):
+        raise TypeError(f"uniform's step must be a number, not {step!r}")
+    a, b, step = (float(str(x) if isinstance(x, np.floating) else x) for x in (a, b, step))
+    return SteppedRange("uniform", _Scale.UNIFORM, a, b, _step=step)
 
 
 def loguniform(a: float, b: float) -> Range:
@@ -114,11 +179,11 @@ def loguniform(a: float, b: float) -> Range:
     return _real_range("loguniform", _Scale.LOG_UNIFORM, a, b)
 
 
-def integer(a: int, b: int) -> Range:
-    """A whole number from a to b, both included."""
+def integer(a: int, b: int, *, log: bool = False) -> Range:
+    """A whole number from a to b, both included. `log` makes every order of magnitude as likely."""
     if not isinstance(a, numbers.Integral) or not isinstance(b, numbers.Integral):
         raise TypeError(f"integer({a!r}, {b!r}): both ends must be whole numbers")
-    return Range("integer", _Scale.INTEGER, int(a), int(b))
+    return Range("integer", _Scale.LOG_INTEGER if log else _Scale.INTEGER, int(a), int(b))
 
 
 def choice(values: Iterable[Any]) -> Range:
@@ -128,7 +193,7 @@ def choice(values: Iterable[Any]) -> Range:
 
 
 @escaping_errors
-def _listed(values: Any, what: str) -> list[Any]:
+def _listed(values: Any, what: str, most: int | None = None) -> list[Any]:
     if isinstance(values, Range):
         raise TypeError(f"{what} must be a list, not {values!r}; ranges are for covey.sample")
     if isinstance(values, (set, frozenset)):
@@ -137,7 +202,7 @@ def _listed(values: Any, what: str) -> list[Any]:
         values = values.tolist()
     if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list; for one value, write [{values!r}]")
-    listed = list(values)
+    listed = list(itertools.islice(values, most))
     if not listed:
         raise ValueError(f"{what} must not be empty")
     return listed
@@ -149,13 +214,33 @@ def _holds_range(value: Any) -> bool:
     return isinstance(value, Range)
 
 
-def grid(**lists: Iterable[Any]) -> list[dict[str, Any]]:
-    """A dict for every combination of the values. The last name changes fastest."""
-    axes = [_listed(values, f"grid's {name}") for name, values in lists.items()]
+def _axes_in(lists: Mapping[Any, Any], path: str, axes: list[list[Any]]) -> dict[Any, Any]:
+    """Adds each list to `axes`, and gives the nested dicts with its position there in its place."""
+    layout: dict[Any, Any] = {}
+    for name, values in lists.items():
+        if isinstance(values, Mapping):
+            layout[name] = _axes_in(values, f"{path}{name}.", axes)
+        else:
+            layout[name] = len(axes)
+            axes.append(_listed(values, f"grid's {path}{name}", libprivate.JOB_LIMIT + 1))
+    return layout
+
+
+def _filled(layout: dict[Any, Any], point: tuple[Any, ...]) -> dict[Any, Any]:
+    return {k: point[v] if type(v) is int else _filled(v, point) for k, v in layout.items()}
+
+
+def grid(**lists: Iterable[Any] | Mapping[Any, Any]) -> list[dict[str, Any]]:
+    """A dict for every combination of the values. The last name changes fastest.
+
+    A dict of lists, as in `model={"width": [32, 64]}`, gives each item a dict of its values.
+    """
+    axes: list[list[Any]] = []
+    layout = _axes_in(lists, "", axes)
+    libprivate.check_job_count(math.prod(len(axis) for axis in axes))
     if any(map(_holds_range, axes)):
         raise TypeError("grid takes values, and ranges are for covey.sample")
-    libprivate.check_job_count(math.prod(len(axis) for axis in axes))
-    return [dict(zip(lists, point, strict=True)) for point in itertools.product(*axes)]
+    return [_filled(layout, point) for point in itertools.product(*axes)]
 
 
 def sample(n: int, space: Mapping[str, Any], *, seed: int = 0) -> list[dict[str, Any]]:
