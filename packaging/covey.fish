@@ -2,7 +2,7 @@
 complete -c covey -f
 complete -c covey -n 'contains -- -- (commandline -opc)' -F
 complete -c covey -n __fish_use_subcommand -a run -d 'run a command for each point of a grid or row of a table, or a list of commands'
-complete -c covey -n '__fish_seen_subcommand_from run' -l grid -x -a '' -d 'a job for each value, and each combination; \\, is a plain comma'
+complete -c covey -n '__fish_seen_subcommand_from run' -l grid -x -a '' -d 'a job for each value, and each combination; [1,2] is one value, \\, is a plain comma, and range(5) or range(0,1,0.1) gives its numbers'
 complete -c covey -n '__fish_seen_subcommand_from run' -l table -r -F -d 'a job for each row of a CSV or JSON Lines file; - is standard input'
 complete -c covey -n '__fish_seen_subcommand_from run' -l file -r -F -d 'a job for each line, which /bin/sh runs; - is standard input'
 complete -c covey -n '__fish_seen_subcommand_from run' -l gpus -x -a '' -d 'GPUs (default: 1 if there are any, else 0)'

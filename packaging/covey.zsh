@@ -17,7 +17,7 @@ shift words
 ((CURRENT--))
 case $words[1] in
 run) _arguments -S \
-    '*--grid[a job for each value, and each combination; \\, is a plain comma]:word: ' \
+    '*--grid[a job for each value, and each combination; \[1,2\] is one value, \\, is a plain comma, and range(5) or range(0,1,0.1) gives its numbers]:word: ' \
     '*--table[a job for each row of a CSV or JSON Lines file; - is standard input]:file:_files' \
     '*--file[a job for each line, which /bin/sh runs; - is standard input]:file:_files' \
     '*--gpus[GPUs (default\: 1 if there are any, else 0)]:word: ' \

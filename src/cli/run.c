@@ -135,6 +135,10 @@ static void hear(owner *o, field message)
     const char *verb = take_string(&message);
     if (equal(verb, "opened")) {
         o->is_open = true;
+        take_string(&message);
+        bool is_from_format_4 = take_number(&message);
+        if (!is_from_format_4)
+            workload_use_former_keys(&o->request.workload);
         if (!o->is_interrupted)
             send_jobs(o);
     } else if (equal(verb, "refused") || equal(verb, "closed")) {

@@ -34,6 +34,7 @@ static void check_jobs(workload *w, covey_status status)
     }
     require(count == w->count && (status ? *covey_last_error() : count > 0));
     text_free(&w->messages);
+    text_free(&w->former_keys);
     strings_free(&w->notes);
 }
 
@@ -76,7 +77,8 @@ static void as_grid_and_command(text *input)
     axes grid = {0};
     workload w = {0};
     char *command[] = {input->data, NULL};
-    if (axes_add(&grid, input->data) == COVEY_OK)
+    /* A range can make more jobs than there is time for. */
+    if (axes_add(&grid, input->data) == COVEY_OK && grid.items[0].values.count < 1000)
         check_jobs(&w, workload_of_command(&w, command, &grid, NULL, "table"));
     axes_free(&grid);
 }

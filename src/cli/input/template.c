@@ -24,6 +24,12 @@ void list_placeholders(strings *names, const char *word)
     }
 }
 
+bool is_placeholder(const char *word)
+{
+    size_t length = name_length(word, word);
+    return length && !word[length + 2];
+}
+
 static bool names(const char *name, size_t length, const char *wanted)
 {
     return length == strlen(wanted) && starts_with(name, wanted);

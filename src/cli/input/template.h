@@ -6,6 +6,8 @@
 
 /* Adds each new name that stands between braces. */
 void list_placeholders(strings *names, const char *word);
+/* Whether the word is one placeholder and nothing else. */
+bool is_placeholder(const char *word);
 bool is_builtin(const char *name);
 
 /* {seed}, {dir} and {port} become the supervisor's marks, unless `row` has those names. */

@@ -8,45 +8,6 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-static const axis *axis_named(const axes *grid, const char *name, size_t length)
-{
-    for (int i = 0; i < grid->count; i++)
-        if (strlen(grid->items[i].name) == length && starts_with(name, grid->items[i].name))
-            return &grid->items[i];
-    return NULL;
-}
-
-covey_status axes_add(axes *grid, const char *rule)
-{
-    size_t length = strcspn(rule, "={}");
-    if (!length || rule[length] != '=' || !rule[length + 1])
-        return FAIL(COVEY_INVALID,
-                    "must be NAME=VALUE,VALUE,... such as lr=0.1,0.01, not \"%.80s\"", rule);
-    if (axis_named(grid, rule, length))
-        return FAIL(COVEY_INVALID, "names %.*s twice; list all its values once", (int)length, rule);
-    axis added = {.name = copy_bytes(rule, length)};
-    SCOPED text value = {0};
-    for (const char *at = rule + length; *at; text_cut(&value, 0)) {
-        for (at++; *at && *at != ','; at++) {
-            at += starts_with(at, "\\,");
-            text_add_char(&value, *at);
-        }
-        LIST_ADD(added.values, copy_string(text_string(&value)));
-    }
-    LIST_ADD(*grid, added);
-    return COVEY_OK;
-}
-
-void axes_free(axes *grid)
-{
-    for (int i = 0; i < grid->count; i++) {
-        free(grid->items[i].name);
-        strings_free(&grid->items[i].values);
-    }
-    free(grid->items);
-    *grid = (axes){0};
-}
-
 /* The arguments are the key too: a job is the same if its command is. */
 static void add_job(workload *w, const text *arguments, const text *command, field row,
                     const strings *used)
@@ -71,10 +32,13 @@ static void add_job(workload *w, const text *arguments, const text *command, fie
 
 static covey_status add_command(workload *w, char *const *parts, field row, const strings *used)
 {
-    SCOPED text arguments = {0}, command = {0}, word = {0};
+    SCOPED text arguments = {0}, with_empty = {0}, command = {0}, word = {0};
     size_t length = 0;
     for (; *parts && length <= COMMAND_LIMIT; parts++, text_cut(&word, 0)) {
         expand_word(&word, *parts, row, w->count);
+        PACK(&with_empty, BYTES(field_of(&word)));
+        if (!word.length && is_placeholder(*parts))
+            continue;
         length += word.length + (length > 0);
         PACK(&arguments, BYTES(field_of(&word)));
         text_add_string(&command, command.length ? " " : "");
@@ -83,8 +47,31 @@ static covey_status add_command(workload *w, char *const *parts, field row, cons
     if (length > COMMAND_LIMIT)
         return FAIL(COVEY_INVALID, "the command of job %d is over the limit of %d bytes", w->count,
                     COMMAND_LIMIT);
+    if (!arguments.length)
+        return FAIL(COVEY_INVALID, "the command of job %d is empty", w->count);
+    if (with_empty.length > arguments.length)
+        PACK(&w->former_keys, NUMBER(w->count), BYTES(field_of(&with_empty)));
     add_job(w, &arguments, &command, row, used);
     return COVEY_OK;
+}
+
+void workload_use_former_keys(workload *w)
+{
+    text messages = {0};
+    field former = field_of(&w->former_keys), rest = field_of(&w->messages);
+    for (int index = 0; rest.length; index++) {
+        field message = take_field(&rest), verb = take_field(&message), key = take_field(&message);
+        if (former.length && take_number(&(field){former.data, former.length}) == index) {
+            take_number(&former);
+            key = take_field(&former);
+        }
+        SCOPED text changed = {0};
+        PACK(&changed, BYTES(verb), BYTES(key));
+        text_add(&changed, message.data, message.length);
+        PACK(&messages, BYTES(field_of(&changed)));
+    }
+    text_free(&w->messages);
+    w->messages = messages;
 }
 
 static bool looks_like_a_name(const char *name)
@@ -112,8 +99,63 @@ static void note_stray_names(workload *w, const strings *used, const axes *grid,
         if (strings_find(used, a->name) < 0)
             add_note(&w->notes, "the command has no {%s}, so its values only repeat the jobs",
                      a->name);
-        else if (strings_find(&a->values, "") >= 0)
-            add_note(&w->notes, "one value of {%s} is empty", a->name);
+        else if (a->has_open_bracket)
+            add_note(&w->notes,
+                     "a bracket in the values of {%s} is never closed, so it is plain text",
+                     a->name);
+    }
+}
+
+typedef struct value_kinds {
+    bool has_empty, has_flag;
+} value_kinds;
+
+static void add_kind(value_kinds *kinds, const char *value)
+{
+    if (!*value)
+        kinds->has_empty = true;
+    else if (*value == '-' && !isdigit((unsigned char)value[1]) && value[1] != '.')
+        kinds->has_flag = true;
+}
+
+static value_kinds kinds_of(const char *name, size_t length, const axes *grid, const table *t)
+{
+    value_kinds kinds = {0};
+    const axis *a = axis_named(grid, name, length);
+    for (int i = 0; a && i < a->values.count; i++)
+        add_kind(&kinds, a->values.items[i]);
+    for (field rows = field_of(&t->rows); !a && rows.length;) {
+        const char *value = packed_value(take_field(&rows), name, length);
+        if (value)
+            add_kind(&kinds, value);
+    }
+    return kinds;
+}
+
+/* Among flags, an empty value is meant. Elsewhere it may be a stray comma or a cell that was
+ * forgotten, and the next argument would take its place. */
+static void note_empty_values(workload *w, char *const *command, const axes *grid, const table *t)
+{
+    for (char *const *word = command; *word; word++) {
+        if (!is_placeholder(*word))
+            continue;
+        value_kinds kinds = kinds_of(*word + 1, strlen(*word) - 2, grid, t);
+        if (!kinds.has_empty || kinds.has_flag)
+            continue;
+        if (word > command && starts_with(word[-1], "--") && word[-1][2] && !strchr(word[-1], '='))
+            add_note(&w->notes, "where %s is empty, %s gets no value; %s=%s gives it an empty one",
+                     *word, word[-1], word[-1], *word);
+        else
+            add_note(&w->notes, "where %s is empty, that argument is left out", *word);
+    }
+    for (int i = 0; i < grid->count; i++) {
+        SCOPED text placeholder = text_of("{%s}", grid->items[i].name);
+        bool is_in_word = false;
+        for (char *const *word = command; *word; word++)
+            is_in_word |= strstr(*word, placeholder.data) && !is_placeholder(*word);
+        value_kinds kinds = kinds_of(grid->items[i].name, placeholder.length - 2, grid, t);
+        if (is_in_word && kinds.has_empty && !kinds.has_flag)
+            add_note(&w->notes, "one value of %s is empty", placeholder.data);
     }
 }
 
@@ -179,6 +221,7 @@ covey_status workload_of_command(workload *w, char *const *command, const axes *
     for (int i = 0; i < t.notes.count; i++)
         add_note(&w->notes, "%s: %s", table_name, t.notes.items[i]);
     note_stray_names(w, &used, grid, &t);
+    note_empty_values(w, command, grid, &t);
     return status;
 }
 

@@ -1,21 +1,12 @@
 /* The jobs of one `covey run`, all made and checked before the first starts. */
 #pragma once
 
+#include "cli/input/grid.h"
 #include "cli/input/table.h"
 
-typedef struct axis {
-    char *name;
-    strings values;
-} axis;
-
-typedef LIST(axis) axes;
-
-/* `rule` is NAME=VALUE,VALUE,... where \, is a comma within a value. */
-covey_status axes_add(axes *grid, const char *rule);
-void axes_free(axes *grid);
-
 typedef struct workload {
-    text messages; /* a "job" for the supervisor for each */
+    text messages;    /* a "job" for the supervisor for each */
+    text former_keys; /* an index and a key for each job that had another key */
     int count;
     strings notes;
 } workload;
@@ -26,3 +17,6 @@ covey_status workload_of_command(workload *w, char *const *command, const axes *
                                  const text *table_text, const char *table_name);
 /* One job for each shell command in decoded text. */
 covey_status workload_of_lines(workload *w, const char *lines);
+
+/* Runs from before format 4 know a job by its arguments with the empty values among them. */
+void workload_use_former_keys(workload *w);
