@@ -19,11 +19,12 @@ from workloads import WORKLOADS
 COUNTED = WORKLOADS | ON_GPUS
 
 
-def plan_of(model: nn.Module, batch: tuple, architecture: int = 90) -> Plan:
+def plan_of(model: nn.Module, batch: tuple, architecture: int = 90, rows: int = 0) -> Plan:
     fleet = covey.Fleet([model], [torch.optim.SGD(model.parameters())], nn.CrossEntropyLoss())
     ((_, block),) = one_round(fleet._members, batch, Purpose.TRAIN)
     trace = Tracer(fleet._members[0], Purpose.TRAIN, block, GraphRecorder, for_gpu=True).trace()
-    return Plan(trace.graph, trace.loss, [trace.loss], Target(architecture, tf32_switches()))
+    target = Target(architecture, tf32_switches())
+    return Plan(trace.graph, trace.loss, [trace.loss], target, padded_rows=rows or block.batch_size)
 
 
 def plan_for(name: str, architecture: int = 90) -> Plan:

@@ -426,6 +426,9 @@ typedef struct covey_plan_options {
      * only on them. With 0 it runs on any, more slowly. */
     int gpu_architecture;
     unsigned allows_tf32; /* for GPUs: any of covey_tf32. The rest keeps float32's accuracy */
+    /* Optional. The batch is computed as one of so many rows, where the graph allows that, and the
+     * spare rows count for nothing. Plans that differ only in their rows then share GPU kernels. */
+    int padded_rows;
 } covey_plan_options;
 
 typedef struct covey_plan_info {

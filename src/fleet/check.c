@@ -35,8 +35,11 @@ static covey_status check_feed(const covey_plan *plan, const covey_feed *feed, i
     if (feed->column_count != inputs || (inputs && !feed->columns))
         return FAIL(COVEY_INVALID, "the feed has %d columns, but the plan has %d inputs",
                     feed->columns ? feed->column_count : 0, inputs);
-    for (int i = 0; i < inputs; i++)
-        TRY(check_column(feed, i, &plan->inputs[i].n->shape, steps));
+    for (int i = 0; i < inputs; i++) {
+        covey_shape batch = plan->inputs[i].n->shape;
+        batch.dims[0] = rows_taken(plan, plan->inputs[i].n);
+        TRY(check_column(feed, i, &batch, steps));
+    }
     return COVEY_OK;
 }
 

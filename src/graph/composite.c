@@ -1,6 +1,7 @@
 #include "graph/composite.h"
 
 #include "graph/ops.h"
+#include "graph/relisting.h"
 
 /* Autodiff passes through it itself. */
 const op op_result = {.name = "result", .kind = KIND_KERNEL};
@@ -57,34 +58,19 @@ static void append_expansion(covey_graph *graph, node *const *old, expansion *ho
 static void expand_once(covey_graph *graph, covey_value *values, int count,
                         expansion_choice *choose, const void *context)
 {
-    const int old_count = graph->count;
-    node *const *old = graph->nodes;
-    node **nodes = graph_allocate(graph, (size_t)graph->capacity, sizeof(node *));
-    covey_value *new_ids = graph_allocate(graph, (size_t)old_count, sizeof *new_ids);
-    if (!nodes || !new_ids)
+    relisting r;
+    if (!begin_relisting(&r, graph))
         return;
-    nodes[0] = old[0];
-    graph->nodes = nodes;
-    graph->count = 1;
-    graph->made_by_rules = (value_table){0};
-    for (covey_value id = 1; id < old_count && graph->status == COVEY_OK; id++) {
-        node *n = old[id];
-        for (int i = 0; i < n->input_count; i++)
-            n->inputs[i] = new_ids[n->inputs[i]];
-        if (n->op == &op_check)
-            n->attr.bounds.result = new_ids[n->attr.bounds.result];
-        else if (n->op == &op_assigned)
-            n->attr.state = new_ids[n->attr.state];
+    for (covey_value id = 1; id < r.old_count && graph->status == COVEY_OK; id++) {
+        node *n = r.old[id];
+        rename_operands(&r, n);
         expansion *how = n->op->composite ? choose(context, n) : NULL;
         if (how)
-            append_expansion(graph, &old[id], how, new_ids);
+            append_expansion(graph, &r.old[id], how, r.new_ids);
         else if (n->op != &op_result || n->inputs[0])
-            new_ids[id] = graph_append(graph, n);
+            r.new_ids[id] = graph_append(graph, n);
     }
-    for (covey_value id = 1; id < old_count; id++)
-        old[id]->gradient = new_ids[old[id]->gradient];
-    for (int i = 0; i < count; i++)
-        values[i] = new_ids[values[i]];
+    end_relisting(&r, values, count);
 }
 
 static bool has_any_to_expand(const covey_graph *graph, expansion_choice *choose,

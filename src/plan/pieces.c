@@ -42,6 +42,8 @@ static void add_leaf(listing *l, const node *n)
     uint64_t form = hash_layout(n->op->kind, n);
     if (n->op->kind == KIND_CONSTANT)
         form = hash_bytes(form, n->attr.data, sizeof(float) * (size_t)floats_in(n));
+    else if (n->op->kind == KIND_INPUT)
+        form = hash64(form, (uint64_t)rows_taken(l->plan, n));
     l->list->pieces[l->list->count++] =
         (piece){.leaf = n, .form = form, .is_worth_keeping = n->op->kind == KIND_INPUT};
     l->numbers[n->id] = l->list->count;

@@ -42,6 +42,8 @@ static void check_options(covey_graph *graph, const covey_plan_options *options)
     graph_accepts(graph, "plan outputs", options->outputs, options->output_count);
     if (options->checks_only && (options->loss || options->summed || options->output_count))
         graph_fail(graph, "plan: checks_only takes no loss or outputs");
+    if (options->padded_rows < 0)
+        graph_fail(graph, "plan: padded_rows is negative");
     if (options->loss && options->summed)
         graph_fail(graph, "plan: takes a loss or a summed value, not both");
     covey_value summed = summed_value(options);
@@ -170,7 +172,8 @@ static covey_plan *compile(covey_graph *graph, const covey_plan_options *options
                                       .target = *t,
                                       .checks_only = options->checks_only,
                                       .sgd_only = options->sgd_only,
-                                      .allows_tf32 = options->allows_tf32},
+                                      .allows_tf32 = options->allows_tf32,
+                                      .padded_rows = options->padded_rows},
                          .output_count = options->output_count,
                          .has_host_outputs = options->has_host_outputs,
                          .backend = b};

@@ -74,6 +74,17 @@ static inline bool is_assigned_in_place(const covey_plan *plan, const plan_state
     return state->assigned && homes && homes[state->assigned->place.storage] == state->n->id;
 }
 
+static inline bool is_padded(const covey_plan *plan, const node *input)
+{
+    return input->shape.dims[0] == plan->schedule.padded_rows;
+}
+
+/* How many rows of its column an input takes in a step. Any further ones repeat the last. */
+static inline int64_t rows_taken(const covey_plan *plan, const node *input)
+{
+    return is_padded(plan, input) ? plan->schedule.real_rows : input->shape.dims[0];
+}
+
 static inline int64_t rows_in(const covey_feed *feed, int column)
 {
     return feed->rows ? feed->row_count : feed->columns[column].shape.dims[0];

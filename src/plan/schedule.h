@@ -46,6 +46,9 @@ struct schedule {
     bool checks_only;
     bool sgd_only;
     unsigned allows_tf32;
+    /* An input of padded_rows rows gets real_rows from its column. 0, if the batch is not padded.
+     */
+    int64_t padded_rows, real_rows;
 
     /* What must be readable after the last kernel. Layout makes each one row-major, in the arena.
      * Entries may be COVEY_NONE. */

@@ -3,7 +3,8 @@
  * merge: a gradient for one of two equal values counts only that one's uses. */
 #include "graph/composite.h"
 #include "graph/ops.h"
-#include "plan/schedule.h"
+#include "graph/ops/norm.h"
+#include "plan/padded_batch.h"
 
 static void skip_aliases(schedule *s)
 {
@@ -94,19 +95,35 @@ static expansion *expansion_for(const void *context, const node *n)
     return s->target.gpu ? n->op->composite->divide : NULL;
 }
 
-void simplify(schedule *s)
+/* Whether the moments get a kernel depends on their size, so they wait for the padding. */
+static expansion *expansion_before_padding(const void *context, const node *n)
+{
+    return n->op == &op_channel_moments ? NULL : expansion_for(context, n);
+}
+
+/* Gives by node whether it is needed; or NULL, after a failure. */
+static bool *expand_and_prune(schedule *s, expansion_choice *choose)
 {
     covey_graph *graph = s->graph;
-    expand_composites(graph, s->results, s->result_count, expansion_for, s);
+    expand_composites(graph, s->results, s->result_count, choose, s);
     size_t count = (size_t)graph->count;
     bool *needed = graph_allocate(graph, count, sizeof *needed);
     s->checks = graph_allocate(graph, count, sizeof *s->checks);
     if (!needed || !s->checks || graph->status != COVEY_OK)
-        return;
+        return NULL;
     skip_aliases(s);
     if (!s->target.is_reference)
         inline_slopes(graph);
     find_needed(needed, s);
-    if (!s->target.is_reference)
+    return needed;
+}
+
+void simplify(schedule *s)
+{
+    const bool *needed = s->padded_rows ? expand_and_prune(s, expansion_before_padding) : NULL;
+    if (needed)
+        pad_batch(s, needed);
+    needed = expand_and_prune(s, expansion_for);
+    if (needed && !s->target.is_reference)
         merge_equal_values(s, needed);
 }

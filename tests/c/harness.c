@@ -106,12 +106,39 @@ void model_close(model *m)
     covey_graph_destroy(m->graph);
 }
 
-covey_value model_state(model *m, covey_shape shape, bool trained, float low, float high)
+static covey_value add_state(model *m, covey_shape shape, bool trained, float low, float high)
 {
     assert_true(m->state_count < MAX_STATES);
     m->sizes[m->state_count] = shape_size(&shape);
     m->initial[m->state_count++] = random_floats(shape_size(&shape), low, high);
     return trained ? covey_parameter(m->graph, shape) : covey_buffer(m->graph, shape);
+}
+
+/* A state may have no rows, so a constant gives it the axes along which they could lie. */
+static covey_value batched_state(model *m, covey_shape shape, bool trained, float low, float high)
+{
+    covey_graph *graph = m->graph;
+    int axis = random_int(0, shape.rank ? shape.rank - 1 : 0);
+    covey_value factor = NUMBER(1);
+    if (!m->batch && shape.rank && shape.dims[axis] > 1) {
+        m->batch = model_input(m, SHAPE(shape.dims[axis]), low > 0 ? 1 : 0.5F, 1);
+        m->padded_rows = (int)shape.dims[axis] + random_int(0, 9);
+        factor = covey_reshape(graph, m->batch, shape_along(shape.rank, axis, shape.dims[axis]));
+    }
+    covey_shape narrow = shape;
+    for (axis = 0; axis < shape.rank && m->batch; axis++)
+        narrow.dims[axis] =
+            shape.dims[axis] % shape_of(graph, m->batch)->dims[0] ? shape.dims[axis] : 1;
+    float *scales = graph_allocate(graph, (size_t)shape_size(&shape), sizeof *scales);
+    for (int64_t i = 0; i < shape_size(&shape); i++)
+        scales[i] = low > 0 ? 1 : random_float(0.5F, 1);
+    return MUL(MUL(add_state(m, narrow, trained, low, high), factor),
+               constant_of(graph, shape, scales));
+}
+
+covey_value model_state(model *m, covey_shape shape, bool trained, float low, float high)
+{
+    return (m->is_batched && trained ? batched_state : add_state)(m, shape, trained, low, high);
 }
 
 covey_value model_input(model *m, covey_shape shape, float low, float high)
@@ -138,7 +165,8 @@ void model_finish(model *m, covey_value output)
     covey_graph *graph = m->graph;
     covey_shape shape = covey_shape_of(graph, output);
     m->output = output;
-    m->loss = SUM(MUL(output, model_state(m, shape, false, -1, 1)), all_axes(&shape));
+    const covey_value weighting = (m->batch ? batched_state : add_state)(m, shape, false, -1, 1);
+    m->loss = SUM(MUL(output, weighting), all_axes(&shape));
 }
 
 void model_differentiate(model *m)
@@ -166,8 +194,11 @@ covey_plan *model_compile(const model *m, const char *kernels)
 {
     setenv("COVEY_KERNELS", kernels, 1);
     covey_plan *plan;
-    covey_plan_options options = {
-        .loss = m->loss, .outputs = &m->output, .output_count = 1, .sgd_only = m->sgd_only};
+    covey_plan_options options = {.loss = m->loss,
+                                  .outputs = &m->output,
+                                  .output_count = 1,
+                                  .sgd_only = m->sgd_only,
+                                  .padded_rows = m->padded_rows};
     if (covey_plan_create(&plan, m->graph, options) != COVEY_OK)
         fail_msg("%s", covey_last_error());
     unsetenv("COVEY_KERNELS");
@@ -260,13 +291,24 @@ covey_status run_trainees(trainee *trainees, int count, int threads)
     return status;
 }
 
-void build_case(model *m, const test_case *c, int seed)
+static void build(model *m, const test_case *c, int seed, bool is_batched)
 {
     seed_numbers((uint64_t)seed);
     model_open(m);
+    m->is_batched = is_batched;
     c->build(m);
     if (covey_graph_status(m->graph) != COVEY_OK)
         fail_msg("%s, seed %d: %s", c->name, seed, covey_last_error());
+}
+
+void build_case(model *m, const test_case *c, int seed)
+{
+    build(m, c, seed, false);
+}
+
+void build_batched_case(model *m, const test_case *c, int seed)
+{
+    build(m, c, seed, true);
 }
 
 /* The largest difference, against the largest value. */

@@ -28,7 +28,7 @@ float random_float(float low, float high);
 void fail_call_number(long number); /* 0 for none */
 long calls_made(void);
 
-enum { MAX_STATES = 16, MAX_COLUMNS = 3, MAX_STEPS = 24 };
+enum { MAX_STATES = 16, MAX_COLUMNS = 4, MAX_STEPS = 24 };
 
 /* A graph, with starting values for its states and MAX_STEPS batches for its inputs. */
 typedef struct model {
@@ -40,6 +40,9 @@ typedef struct model {
     covey_feed feed;
     int state_count;
     bool sgd_only;
+    int padded_rows;
+    bool is_batched;   /* see build_batched_case */
+    covey_value batch; /* then, a number for each row */
 } model;
 
 void model_open(model *m);
@@ -88,5 +91,7 @@ void build_network(model *m);
 /* A layer over [steps, rows, inputs], with options at random. */
 void build_recurrent(model *m, covey_cell cell, covey_shape sequence, int64_t units);
 void build_case(model *m, const test_case *c, int seed);
+/* One axis of its first parameter becomes the rows of a batch, which plans are asked to pad. */
+void build_batched_case(model *m, const test_case *c, int seed);
 /* Of the outputs, gradients and states, each against its largest value. */
 double worst_difference(const trainee *found, const trainee *expected, const model *m);

@@ -120,7 +120,7 @@ class PlanOptions(Structure):
         *_fields(c_bool, "checks_only for_gpu sgd_only"),
         ("summed", c_int),
         ("has_host_outputs", c_bool),
-        *_fields(c_int, "gpu_architecture allows_tf32"),
+        *_fields(c_int, "gpu_architecture allows_tf32 padded_rows"),
     )
 
 

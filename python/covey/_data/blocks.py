@@ -73,6 +73,12 @@ def shuffled(first: int, count: int, rows: int, seed: int, epoch: int) -> Tensor
     return order
 
 
+def size_to_pad_to(size: int, full_size: int, rows: int) -> int:
+    """Padding spares a short last batch its compile, but must add little to the epoch's work."""
+    is_short = size == rows % full_size and rows > full_size
+    return full_size if is_short and 4 * (full_size - size) <= rows else 0
+
+
 class Signature:
     """A kind of batch. There is one object for each, since it is looked up for every member."""
 
@@ -102,6 +108,7 @@ class Block:
     values: Sequence[Sequence[Any]] = ()  # for each step, its numbers, text and other leaves
     unchosen: tuple[int, ...] = ()  # the columns that are float64 only because NumPy's default is
     inputs: int = 0  # how many columns, at the end, one trace has computed from the values
+    full_size: int = 0  # for an epoch's short last batch: the size to which a GPU pads it
 
     fed: dict[Any, "Block"] = field(default_factory=dict, init=False)  # by `Uses.fed`
     _signature: Signature | None = field(default=None, init=False)
@@ -126,7 +133,7 @@ class Block:
             width = self.width
             kinds = [(column.dtype, column.device) for column in self.columns[:width]]
             others = map(type, self.values[0]) if self.values else ()
-            parts = (self.structure, *self.shapes[:width], *kinds, *others)
+            parts = (self.structure, self.full_size, *self.shapes[:width], *kinds, *others)
             self._signature = _signatures.setdefault(parts, Signature(hash(parts)))
         return self._signature
 
@@ -155,7 +162,8 @@ class Block:
         batches = (torch.cat([self.leaves(n, 0, 1)] * steps) for n in range(len(self.columns)))
         columns = [own.flatten(0, 1) if own.dim() > 1 else own for own in batches]
         values = [self.values_of(0)] * steps if self.values else ()
-        return Block(self.structure, columns, self.shapes, steps, values=values, inputs=self.inputs)
+        plain = Block(self.structure, columns, self.shapes, steps, values=values)
+        return replace(plain, inputs=self.inputs, full_size=self.full_size)
 
     def selection(self, column: int, start: int, steps: int) -> slice | Tensor:
         """The rows of a column that some steps read."""

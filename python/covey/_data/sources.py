@@ -4,14 +4,16 @@ import collections
 import contextlib
 import itertools
 import numbers
+import operator
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from covey._data.batches import Arrays, block_of, collated, is_array, joined
-from covey._data.blocks import Block, shuffled
+from covey._data.blocks import Block, shuffled, size_to_pad_to
 from covey._data.consumers import Consumer, DataSource
 from covey._data.cursors import Cursor, Reader
 from covey._data.fingerprints import fingerprint
@@ -131,7 +133,19 @@ class Batches(DataSource):
         block = block_of(batch, self.members())
         if block is None:
             raise self.error("a batch has no rows")
+        full_size = self._full_size()
+        if block.batch_size < full_size:
+            return replace(
+                block, full_size=size_to_pad_to(block.batch_size, full_size, self._rows())
+            )
         return block
+
+    def _full_size(self) -> int:
+        """0 if it is not known."""
+        return (isinstance(self.data, DataLoader) and self.data.batch_size) or 0
+
+    def _rows(self) -> int:
+        return operator.length_hint(self.data.sampler)
 
 
 class Samples(Batches):
@@ -143,6 +157,12 @@ class Samples(Batches):
 
     def is_indexed(self) -> bool:
         return not isinstance(self.data, IterableDataset)
+
+    def _full_size(self) -> int:
+        return self.consumers[0].batch_size
+
+    def _rows(self) -> int:
+        return self._length() or 0
 
     def _collated(self, samples: Any) -> Any:
         try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from covey._data.batches import Arrays, table_of
-from covey._data.blocks import Block
+from covey._data.blocks import Block, size_to_pad_to
 from covey._data.consumers import Consumer, DataSource
 from covey._data.rounds import Round, Together, Window, side_by_side
 from covey._members.structure import resized
@@ -71,6 +71,7 @@ class Table(DataSource):
                 order=order,
                 is_fixed=not self.rereads,
                 unchosen=self._unchosen,
+                full_size=size_to_pad_to(size, batch_size, self._length()),
             )
             for size, steps, first in (runs, last)
             if size and steps

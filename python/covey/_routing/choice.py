@@ -123,7 +123,9 @@ class Choice:
         (member, block, traced), trace, gpu = candidate, route.trace, route.gpu
         is_sgd = all(type(own) is torch.optim.SGD for own in member.optimizers)
         sgd_only = gpu is None and bool(trace.groups) and is_sgd
-        options = None if gpu is None else self._access(gpu).target(), sgd_only
+        target = None if gpu is None else self._access(gpu).target()
+        # A full batch gets the masks too, so that a short one can run its kernels.
+        options = target, sgd_only, 0 if gpu is None else block.full_size or block.batch_size
         if options not in traced.compiled:
             outputs = [trace.loss] if trace.loss else [o.value for o in trace.outputs if o.value]
             key = (*trace.graph.calls, trace.loss and trace.loss.id, *(v.id for v in outputs))

@@ -32,6 +32,7 @@ class Plan:
         outputs: Sequence[Value],
         target: Target | None = None,
         sgd_only: bool = False,
+        padded_rows: int = 0,
     ) -> None:
         for_gpu = target is not None
         ids = array(ctypes.c_int, [value.id for value in outputs])
@@ -39,7 +40,7 @@ class Plan:
         options = PlanOptions(
             0, ids, len(ids), False, for_gpu, sgd_only, summed.id if summed else 0
         )
-        options.has_host_outputs = True
+        options.has_host_outputs, options.padded_rows = True, padded_rows
         if target is not None:
             options.gpu_architecture, options.allows_tf32 = target
         status = lib.covey_plan_create(ctypes.byref(self.handle), graph.handle, options)

@@ -124,11 +124,15 @@ void stage_batch(float *staged, const covey_plan *plan, const covey_feed *feed, 
             if (!input->used || count <= 0)
                 continue;
             longest = max64(longest, batch);
-            int64_t position = feed->first + step * batch + done;
-            if (position != known_position || count != known_count)
-                find_rows(rows, feed, position, count);
+            const int64_t taken = rows_taken(plan, input->n), first = min64(done, taken - 1);
+            const int64_t position = feed->first + step * taken + first;
+            const int64_t real = min64(count, taken - first);
+            if (position != known_position || real != known_count)
+                find_rows(rows, feed, position, real);
+            for (int64_t k = real; k < count; k++)
+                rows[k] = rows[real - 1];
             known_position = position;
-            known_count = count;
+            known_count = real;
             gather_rows(staged + input->offset + done * input->n->place.strides[0],
                         cpu_program_of(plan)->kernels, input->n, &feed->columns[i], rows, count);
         }

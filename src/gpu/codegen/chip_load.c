@@ -77,8 +77,8 @@ void write_chip_load(writer *w)
     EMIT(w, "/* pass: the batch */\nfetch_settings(at, step, count);\n");
     for (int i = 0; i < plan->graph->input_count; i++)
         if (rows_of(plan, i) && first_alike(plan, i) == i)
-            EMIT(w, "find_rows(at, SPAN * %" PRId64 ", step * %" PRId64 ", count * %" PRId64 ");\n",
-                 rows_before(plan, i), rows_of(plan, i), rows_of(plan, i));
+            EMIT(w, "find_rows(at, SPAN * %" PRId64 ", step, count, %" PRId64 ", %s);\n",
+                 rows_before(plan, i), rows_of(plan, i), rows_to_take(w, plan->inputs[i].n));
     if (plan->has_updates)
         EMIT(w, "find_rules(at, step, count);\n");
     if (rows_in_a_step(plan))

@@ -29,6 +29,8 @@ static void define_passes(writer *w, const conv_passes *p)
                    {"TOGETHER", c->is_pooled && !c->is_backwards ? 2 : 1},
                    {"CLASSES", c->is_backwards ? c->options->stride[0] : 1}, {"SUMS", p->sums},
                    {"MOMENTS", p->moments != NULL});
+    const int real = p->moments ? p->moments->attr.index : 0;
+    EMIT(w, "const int real_samples = %s;\n", real ? argument(w, real) : "SAMPLES");
 }
 
 /* It names no size of the images, so that layers and batches can share its text. */

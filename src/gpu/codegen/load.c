@@ -24,6 +24,12 @@ static load_tile tile_for(const node *n)
     return t;
 }
 
+const char *rows_to_take(writer *w, const node *input)
+{
+    return is_padded(w->plan, input) ? "arguments.real_rows"
+                                     : text(w, "%" PRId64, input->shape.dims[0]);
+}
+
 static void load_input(writer *w, const node *n, int64_t first_block)
 {
     const load_tile t = tile_for(n);
@@ -39,10 +45,11 @@ static void load_input(writer *w, const node *n, int64_t first_block)
          "const int tile = block - %" PRId64 ";\n"
          "enum { INPUT = %d, ROWS = %" PRId64 ", WIDTH = %" PRId64 ", TILE_ROWS = %" PRId64
          ", TILE_COLUMNS = %" PRId64 ", IS_TURNED = %d };\n"
+         "const int real_rows = %s;\n"
          "#define TYPE %s\n#define FROM_FLOAT %s\n#define FROM (%s)\n#define TO %s\n%s}\n",
          first_block, t.count, first_block, n->attr.index, n->shape.dims[0], at.parts[1].size,
-         t.rows, t.columns, t.is_turned, type, n->dtype == COVEY_INT64 ? "to_int64" : "(TYPE)",
-         from, to, load_text);
+         t.rows, t.columns, t.is_turned, rows_to_take(w, n), type,
+         n->dtype == COVEY_INT64 ? "to_int64" : "(TYPE)", from, to, load_text);
 }
 
 void write_load(writer *w)

@@ -1,6 +1,8 @@
 /* Turns counters and strides into the expressions that address an element. */
 #include "gpu/codegen/writer.h"
 
+#include "graph/ops/row_mask.h"
+
 #include <stdlib.h>
 
 counter counter_of(const char *name, const covey_shape *shape, unsigned mask,
@@ -69,7 +71,7 @@ const char *offset_at(writer *w, const position *at, const int64_t *strides)
 const char *element_at(writer *w, const node *n, const covey_shape *shape, const position *at)
 {
     const node *storage = node_of(w->s->graph, n->place.storage);
-    if (storage->op->kind == KIND_CONSTANT && floats_in(storage) == 1)
+    if (storage->op->kind == KIND_CONSTANT && floats_in(storage) == 1 && storage->op != &op_count)
         return literal(w, *storage->attr.data);
     const placement place = broadcast_placement(n, shape);
     const char *name = pointer_to(w, n);

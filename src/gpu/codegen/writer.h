@@ -127,6 +127,8 @@ void write_argsort(writer *w, group *g);
 void write_cat(writer *w, group *g);
 void write_check(writer *w, group *g);
 void write_load(writer *w);
+/* As code: how many rows of its column this input takes in a step. */
+const char *rows_to_take(writer *w, const node *input);
 
 static inline const node *node_in(const writer *w, const group *g, int at)
 {

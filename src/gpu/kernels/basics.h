@@ -94,12 +94,12 @@ static inline uint64_t draw_key(member_view at, int draw)
     return hash64(hash64(at.member->key, step), (uint64_t)draw);
 }
 
-/* `position` counts from the first row of the run. */
-static inline int64_t row_at(member_view at, int64_t position)
+/* Which row of the data a step's batch has there. Past `real_rows`, it repeats the last. */
+static inline int64_t row_in_batch(member_view at, int64_t step, int row, int real_rows)
 {
     const gpu_origin *origin = AT(const gpu_origin, at.member->origin);
     const gpu_feed *feed = AT(const gpu_feed, at.member->feed);
-    position += origin->first + feed->first;
+    int64_t position = origin->first + feed->first + step * real_rows + min_int(row, real_rows - 1);
     if (feed->shuffles) {
         const permutation order =
             permutation_for(feed->row_count, feed->seed, origin->epoch + feed->epoch);

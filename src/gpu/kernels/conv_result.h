@@ -27,12 +27,17 @@ for (int c = 0; c < min_int(2 * FRAGMENTS, OUTPUTS); c++) {
                 !is_before(sample, SAMPLES, 4))
                 continue;
             const float *t0 = values + i;
+            const int real = real_samples - sample;
             if (round == 0) {
                 FINISH;
-                totals[SUMS] += WIDTH;
-                EACH(WIDTH) totals[SUMS + 1] += t0[e];
+                totals[SUMS] += max_int(0, min_int(real, WIDTH));
+                EACH(WIDTH) totals[SUMS + 1] += e < real ? t0[e] : 0;
             } else {
-                EACH(WIDTH) totals[SUMS + 2] = fmaf(t0[e] - mean, t0[e] - mean, totals[SUMS + 2]);
+                EACH(WIDTH)
+                {
+                    const float apart = e < real ? t0[e] - mean : 0;
+                    totals[SUMS + 2] = fmaf(apart, apart, totals[SUMS + 2]);
+                }
             }
         }
         reduce_lanes(REDUCE_add, totals + round * (SUMS + 2), round ? 1 : TOTALS - MOMENTS, 7);

@@ -7,7 +7,7 @@ float totals[TOTALS + 3] = {0};
 for (int part = first; part < PARTS; part += LANES)
     EACH(TOTALS) totals[e] += partials[e * STEP + part];
 reduce_lanes(REDUCE_add, totals, TOTALS - MOMENTS, LANES - 1);
-const float mean = totals[SUMS + 1] / ((float)SAMPLES * ROWS * COLUMNS);
+const float mean = totals[SUMS + 1] / ((float)real_samples * ROWS * COLUMNS);
 if (MOMENTS) {
     for (int part = first; part < PARTS; part += LANES)
         totals[SUMS + 2] +=

@@ -15,7 +15,7 @@
     TYPE *turned = (TYPE *)(starts + TILE_ROWS);
     if (THREAD < rows)
         starts[THREAD] =
-            row_at(at, at.progress->step * ROWS + first_row + THREAD) * column.strides[0];
+            row_in_batch(at, at.progress->step, first_row + THREAD, real_rows) * column.strides[0];
     BARRIER();
 
     /* Threads past the tile's edge read its first element, so that no load needs a branch. */

@@ -5,7 +5,7 @@
 
 enum {
     THREADS = 256,     /* in every block */
-    MAX_NUMBERS = 110, /* which makes the arguments 512 bytes */
+    MAX_NUMBERS = 109, /* which makes the arguments 512 bytes */
     MAX_HEADS = 24,    /* passes side by side in a launch */
     CHUNK_SIZE = 4 * THREADS,
 };
@@ -19,6 +19,7 @@ typedef struct gpu_arguments {
     int32_t member_count, feed_count;
     int32_t lets_next_start; /* whether the next launch may start before these blocks end */
     int32_t state_count, arena_size, batch_size;
+    int32_t real_rows; /* of a padded batch */
     int32_t numbers[MAX_NUMBERS];
 } gpu_arguments;
 

@@ -168,10 +168,11 @@ static inline void fetch_settings(member_view at, int64_t step, int steps)
     }
 }
 
-INLINE void find_rows(member_view at, int first, int64_t position, int count)
+INLINE void find_rows(member_view at, int first, int64_t step, int count, int rows, int real_rows)
 {
-    ROLLED for (int i = THREAD; i < count; i += THREADS) ON_CHIP(int64_t, ROWS_AT)[first + i] =
-        row_at(at, position + i);
+    ROLLED for (int i = THREAD; i < count * rows; i += THREADS)
+        ON_CHIP(int64_t, ROWS_AT)[first + i] =
+            row_in_batch(at, step + quotient(i, rows), digit(i, 1, rows), real_rows);
 }
 
 /* Whether each four floats along the column's last axis lie in 16 aligned bytes. */

@@ -56,7 +56,8 @@ static covey_status launch_kernel(const queue *q, const gpu_launch *l, int64_t s
                                .lets_next_start = precedes_brief_blocks(g, l),
                                .state_count = plan->graph->state_count,
                                .arena_size = (int32_t)g->program->arena_size,
-                               .batch_size = (int32_t)plan->batch_size};
+                               .batch_size = (int32_t)plan->batch_size,
+                               .real_rows = (int32_t)plan->schedule.real_rows};
     memcpy(arguments.numbers, l->numbers, sizeof arguments.numbers);
     cuda_launch_attribute options[2];
     cuda_launch_config config = {{(unsigned)blocks, (unsigned)rows, 1},

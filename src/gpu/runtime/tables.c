@@ -171,7 +171,7 @@ static covey_status place_column(gpu_column *to, wave *w, const covey_task *task
     covey_shape shape = column->shape;
     int64_t low = 0, unit = units[column->dtype];
     if (!column->version && !feed->shuffle && !feed->rows) {
-        shape.dims[0] = task->steps * task->plan->inputs[i].n->shape.dims[0];
+        shape.dims[0] = task->steps * rows_taken(task->plan, task->plan->inputs[i].n);
         low = feed->first * to->strides[0];
     }
     int64_t high = low;

@@ -3,6 +3,7 @@
 
 #include "graph/composite.h"
 #include "graph/ops.h"
+#include "graph/ops/row_mask.h"
 
 enum { RESULT, X, WEIGHT, BIAS, MEAN, INVERSE_DEVIATION, EPS };
 
@@ -76,27 +77,48 @@ static void move_average(covey_graph *graph, covey_value buffer, covey_value obs
                  ADD(MUL(momentum, observed), MUL(SUB(NUMBER(1), momentum), buffer)));
 }
 
+static covey_value real_part(covey_graph *graph, covey_value x, int samples)
+{
+    const real_rows kept = {0, 1, samples, shape_of(graph, x)->dims[0]};
+    return samples ? keep_rows(graph, x, kept, 0) : x;
+}
+
+static covey_value real_count(covey_graph *graph, covey_value x, int samples)
+{
+    covey_shape shape = *shape_of(graph, x);
+    shape.dims[0] = samples ? samples : shape.dims[0];
+    const covey_value count = number_like(graph, x, (double)values_per_channel(&shape));
+    return samples ? as_count(graph, count) : count;
+}
+
+static covey_value channel_mean(covey_graph *graph, covey_value x, int samples)
+{
+    const covey_value sum = SUM(real_part(graph, x, samples), all_but_channels(shape_of(graph, x)));
+    return DIV(sum, real_count(graph, x, samples));
+}
+
 /* Their sum for each channel, and the channel's mean.
  *
  * A tensor too large for the cache is read once, centred on the mean of one row in several. That
  * guess cannot miss the mean by more than four deviations, so correcting for it cancels a digit at
  * worst. */
-static covey_value squared_deviations(covey_graph *graph, covey_value x, covey_value *mean)
+static covey_value squared_deviations(covey_graph *graph, covey_value x, int samples,
+                                      covey_value *mean)
 {
     enum { LARGE = 1 << 18, LEAST_STEP = 4, MOST_STEP = 8 };
     const covey_shape *shape = shape_of(graph, x);
     const unsigned axes = all_but_channels(shape);
     if (shape->rank < 3 || shape->dims[2] < LEAST_STEP || shape_size(shape) < LARGE) {
-        *mean = covey_reduce(graph, COVEY_MEAN, x, axes);
-        covey_value centred = SUB(x, *mean);
+        *mean = channel_mean(graph, x, samples);
+        covey_value centred = real_part(graph, SUB(x, *mean), samples);
         return SUM(MUL(centred, centred), axes);
     }
     int64_t step = shape->dims[2] < MOST_STEP ? shape->dims[2] : MOST_STEP;
     covey_value rows = covey_slice(graph, x, 2, step / 2, shape->dims[2] / step, step);
-    covey_value guess = covey_detach(graph, covey_reduce(graph, COVEY_MEAN, rows, axes));
-    covey_value centred = SUB(x, guess), sum = SUM(centred, axes);
+    covey_value guess = covey_detach(graph, channel_mean(graph, rows, samples));
+    covey_value centred = real_part(graph, SUB(x, guess), samples), sum = SUM(centred, axes);
     covey_value squares = SUM(MUL(centred, centred), axes);
-    covey_value miss = DIV(sum, number_like(graph, x, (double)values_per_channel(shape)));
+    covey_value miss = DIV(sum, real_count(graph, x, samples));
     *mean = ADD(guess, miss);
     /* Rounding must not take a constant channel's below zero. */
     return UNARY(COVEY_RELU, SUB(squares, MUL(sum, miss)));
@@ -105,14 +127,15 @@ static covey_value squared_deviations(covey_graph *graph, covey_value x, covey_v
 static void expand_moments(covey_value *results, covey_graph *graph, const attributes *attr,
                            const covey_value *operands)
 {
-    (void)attr;
-    results[MOMENTS_SQUARES] = squared_deviations(graph, operands[0], &results[MOMENTS_MEAN]);
+    results[MOMENTS_SQUARES] =
+        squared_deviations(graph, operands[0], attr->index, &results[MOMENTS_MEAN]);
 }
 
-const op op_channel_moments = {
-    .name = "moments",
-    .kind = KIND_KERNEL,
-    .composite = &(const composite){.result_count = MOMENTS_RESULTS, .expand = expand_moments}};
+const op op_channel_moments = {.name = "moments",
+                               .kind = KIND_KERNEL,
+                               .composite = &(const composite){.result_count = MOMENTS_RESULTS,
+                                                               .attribute_bytes = sizeof(int),
+                                                               .expand = expand_moments}};
 
 covey_value covey_batch_norm(covey_graph *graph, covey_value x, covey_norm options)
 {

@@ -3,6 +3,7 @@
 
 #include "graph/graph.h"
 
-/* For each channel of its operand: the mean, and the sum of the squared deviations from it. */
+/* For each channel of its operand: the mean, and the sum of the squared deviations from it.
+ * In a padded batch, attr.index is the number of real samples. Otherwise it is 0. */
 enum { MOMENTS_MEAN, MOMENTS_SQUARES, MOMENTS_RESULTS };
 extern const op op_channel_moments;

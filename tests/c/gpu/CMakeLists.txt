@@ -82,6 +82,9 @@ endfunction()
 add_gpu_cases(90 0 4 float32,tf32,resident,resident-tf32)
 add_gpu_cases(86 4 1 float32,tf32,resident-tf32)
 add_gpu_cases(75 5 1 float32,resident)
+# The bound for TF32 comes from rounding the states, which in these cases are not the factors.
+add_gpu_test(gpu_cases_padded ${CMAKE_COMMAND} -E env COVEY_TEST_GPU_SEEDS=2
+  COVEY_TEST_MODE=float32,resident $<TARGET_FILE:test_gpu_kernels> padded)
 add_gpu_test(gpu_selftest test_gpu_kernels selftest)
 add_gpu_test(gpu_second_order ${CMAKE_COMMAND} -E env COVEY_TEST_ORDER=2
   $<TARGET_FILE:test_gpu_kernels> cases activations)

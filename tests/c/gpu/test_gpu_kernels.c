@@ -1,5 +1,5 @@
 /* The GPU's kernels against the CPU's: the doctor's self-test, and the random cases of test_ops.c.
- * Usage: test_gpu_kernels selftest|cases [NAME]
+ * Usage: test_gpu_kernels selftest|cases|padded [NAME]
  * COVEY_TEST_FIRST_SEED, COVEY_TEST_GPU_SEEDS and COVEY_TEST_MODE choose among the cases' trials.
  */
 #include "trials.h"
@@ -11,7 +11,8 @@ typedef struct tally {
     int allowed, used;
 } tally;
 
-static tally resident, tf32;
+static tally resident, tf32, padded;
+static bool pads;
 static int trials;
 
 /* Not each case fits on the chip or has a product, but among all cases some must. */
@@ -34,11 +35,13 @@ static void the_case_matches_the_reference(void **state)
     int first = test_setting("COVEY_TEST_FIRST_SEED", 0), failures = 0;
     for (int seed = first; seed < first + test_setting("COVEY_TEST_GPU_SEEDS", 1); seed++) {
         trial t = trial_for(*state, seed);
+        t.pads = pads;
         if (!trial_passes(&t)) {
             print_error("ERROR: %s\n", t.failure);
             failures++;
         }
         trials++;
+        padded = (tally){padded.allowed + pads, padded.used + t.is_padded};
         resident = (tally){resident.allowed + t.mode->may_reside, resident.used + t.is_resident};
         tf32 = (tally){tf32.allowed + t.mode->allows_tf32, tf32.used + t.uses_tf32};
     }
@@ -50,6 +53,7 @@ int main(int count, char **arguments)
     struct CMUnitTest tests[MAX_CASES] = {0};
     size_t used = 0;
     bool is_selftest = count > 1 && !strcmp(arguments[1], "selftest");
+    pads = count > 1 && !strcmp(arguments[1], "padded");
     for (int i = 0; i < selftest_case_count && is_selftest; i++)
         tests[used++] = (struct CMUnitTest){selftest_cases[i].name, the_selftest_case_passes,
                                             .initial_state = (void *)&selftest_cases[i]};
@@ -60,6 +64,8 @@ int main(int count, char **arguments)
         cmocka_set_test_filter(arguments[2]);
     const int failures = _cmocka_run_group_tests("GPU kernels", tests, used, NULL, NULL);
     if (trials)
-        print_message("%d trials, %d resident, %d with TF32\n", trials, resident.used, tf32.used);
-    return failures || (count == 2 && (is_unused(resident) || is_unused(tf32)));
+        print_message("%d trials, %d resident, %d with TF32, %d padded\n", trials, resident.used,
+                      tf32.used, padded.used);
+    return failures ||
+           (count == 2 && (is_unused(resident) || is_unused(tf32) || is_unused(padded)));
 }

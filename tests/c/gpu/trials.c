@@ -103,7 +103,8 @@ static covey_status plan_for_gpu(covey_plan **plan, const model *m, const trial_
                                         .output_count = 1,
                                         .gpu_architecture =
                                             mode->avoids_tensor_cores ? 0 : card.architecture,
-                                        .allows_tf32 = mode->allows_tf32 ? ALL_TF32 : 0};
+                                        .allows_tf32 = mode->allows_tf32 ? ALL_TF32 : 0,
+                                        .padded_rows = m->padded_rows};
     return gpu_plan_create(plan, m->graph, options, mode->may_reside);
 }
 
@@ -140,13 +141,17 @@ static covey_status compare(trial *t, model *m, const covey_plan *reference, con
 bool trial_passes(trial *t)
 {
     model m;
-    build_case(&m, t->c, t->seed);
+    (t->pads ? build_batched_case : build_case)(&m, t->c, t->seed);
     for (int order = 1; order < test_setting("COVEY_TEST_ORDER", 1); order++)
         model_differentiate(&m);
     m.sgd_only = false;
-    covey_plan *reference = model_compile(&m, "reference"), *plan = NULL;
+    covey_plan *plan = NULL;
     covey_status status = plan_for_gpu(&plan, &m, t->mode);
-    if (status == COVEY_OK && (!t->is_wanted || t->is_wanted(covey_plan_describe(plan).source)))
+    t->is_padded = plan && plan->schedule.padded_rows;
+    m.padded_rows = 0;
+    covey_plan *reference = model_compile(&m, "reference");
+    if (status == COVEY_OK && t->is_padded == t->pads &&
+        (!t->is_wanted || t->is_wanted(covey_plan_describe(plan).source)))
         status = compare(t, &m, reference, plan);
     if (status != COVEY_OK)
         snprintf(t->failure, sizeof t->failure, "%s, seed %d, mode %s%s: %s", t->c->name, t->seed,

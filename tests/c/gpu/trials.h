@@ -13,7 +13,8 @@ typedef struct trial {
     int seed;
     const trial_mode *mode;
     bool (*is_wanted)(const char *source); /* if given, it may spare the run */
-    bool is_resident, uses_tf32;           /* as it turned out */
+    bool pads; /* it takes a padded batch, and is skipped if the graph allows none */
+    bool is_resident, uses_tf32, is_padded; /* as it turned out */
     char failure[512];
 } trial;
 

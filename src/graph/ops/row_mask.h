@@ -1,0 +1,19 @@
+/* What a padded batch needs: masks, and counts. Both are data, so that batches of any number of
+ * rows can run the same code. */
+#pragma once
+
+#include "graph/graph.h"
+
+/* Along `axis`, entry i belongs to row i / inner % padded_rows. The first `rows` are real. */
+typedef struct real_rows {
+    int axis;
+    int64_t inner, rows, padded_rows;
+} real_rows;
+
+/* x, with `filling` in its other rows. */
+covey_value keep_rows(covey_graph *graph, covey_value x, real_rows kept, float filling);
+
+/* A constant of one element that a back end reads from memory, and never writes into code. */
+extern const op op_count;
+/* A count with the value of that constant. */
+covey_value as_count(covey_graph *graph, covey_value constant);
