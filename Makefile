@@ -40,7 +40,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --durations 10 --dist wo
 test-python: setup test-packages
 	$(PYTEST) -m 'not slow'
 
-test-slow: setup test-packages older-nvrtc
+test-slow: setup test-packages older-nvrtc hydra-sweepers
 	$(PYTEST) -m slow
 
 # Slurm, Ray and Chromium, with no network but loopback. Slurm's tests need root.
@@ -186,6 +186,14 @@ older-nvrtc: | $(BIN)/uv
 	$(INSTALL) --target build/nvrtc/11.8 'nvidia-cuda-nvrtc-cu11==11.8.*'
 	$(INSTALL) --target build/nvrtc/12.4 'nvidia-cuda-nvrtc-cu12==12.4.*'
 	$(INSTALL) --target build/nvrtc/13.0 'nvidia-cuda-nvrtc==13.0.*'
+
+# Hydra 1.3's sweeper needs Optuna 2, which cannot be in one environment with covey's extra.
+.PHONY: hydra-sweepers
+hydra-sweepers: | $(BIN)/uv
+	$(INSTALL) --no-deps --target build/hydra/1.3 'hydra-core==1.3.*' 'omegaconf==2.3.*' \
+		'hydra-optuna-sweeper==1.3.*' 'optuna==2.*' cmaes
+	$(INSTALL) --no-deps --target build/hydra/1.4 'hydra-core>=1.4.0rc3,<1.5' \
+		'omegaconf>=2.4.1rc1,<2.5' 'hydra-optuna-sweeper>=1.4.0rc3,<1.5'
 
 # The C tests and the linter go on from the install's build, with CMake's own rules for installing.
 develop: setup test-packages

@@ -35,7 +35,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _jobs_are_isolated(request, monkeypatch):
-    if request.path.parent.name in {"backends", "cli", "jobs", "project", "report"}:
+    if request.path.parent.name in {"backends", "cli", "hydra_launcher", "jobs", "project", "report"}:
         request.getfixturevalue("isolated")
         # To covey these are all the user's modules, which it reads and compares at each call.
         for name in list(sys.modules):

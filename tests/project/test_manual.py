@@ -56,7 +56,7 @@ def test_every_page_with_code_has_a_test():
         if language and not (code.startswith(NOT_RUN) or needs_cluster(code))
     }
     tested = re.findall(r'follow\(\s*"([\w-]+)"', Path(__file__).read_text())
-    assert runnable == {*tested, "gpus"}  # which tests/gpu/ runs
+    assert runnable == {*tested, "gpus", "hydra"}  # which the tests of those areas run
 
 
 @pytest.mark.slow

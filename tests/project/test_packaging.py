@@ -72,6 +72,7 @@ def test_the_sdist_makes_a_manylinux_wheel_that_needs_only_libc(project, tmp_pat
     assert set(needed) <= {"libc", "libm", "libdl", "libpthread"}
     assert "University of Cambridge" in next(site.glob("*/licenses/PCRE2.txt")).read_text()
     assert "Metaparadigm" in next(site.glob("*/licenses/json-c.txt")).read_text()
+    assert [path.name for path in site.glob("hydra_plugins/*.py")] == ["covey_launcher.py"]
     shared = sorted(path.name for path in (site / "share").rglob("*") if path.is_file())
     assert shared == ["_covey", "covey", "covey.1", "covey.fish"]
 

@@ -233,24 +233,25 @@ class _JobQueue:
             if not task.claim():
                 return
             outcome = self._run.outcome(fields)
+            logs = os.path.join(self._run.folder, "logs")
             if outcome.failed:
-                task.future.set_exception(self._exception(task, outcome))
+                task.future.set_exception(exception_of(outcome, task.name, logs))
                 return
             if self._echoes_logs:
-                _echo(os.path.join(self._run.folder, "logs", f"{int(fields[0])}.log"))
+                echo_log(os.path.join(logs, f"{int(fields[0])}.log"))
             task.future.set_result(outcome.value)
 
-    def _exception(self, task: _Submission, outcome: Outcome) -> Exception:
-        error = returning.load_exception(outcome.pickled_exception)
-        if error is None:
-            logs = os.path.join(self._run.folder, "logs")
-            message = describe_failures({task.name: outcome.value}, 1, logs)
-            return JobsFailed(message, [outcome.value])
-        error.__cause__ = _JobTraceback(f"from {task.name}:\n{account_of(outcome.value)}")
-        return error
+
+def exception_of(outcome: Outcome, name: str, logs: str) -> Exception:
+    """A failed job's own exception where that could be pickled, and JobsFailed otherwise."""
+    error = returning.load_exception(outcome.pickled_exception)
+    if error is None:
+        return JobsFailed(describe_failures({name: outcome.value}, 1, logs), [outcome.value])
+    error.__cause__ = _JobTraceback(f"from {name}:\n{account_of(outcome.value)}")
+    return error
 
 
-def _echo(log: str) -> None:
+def echo_log(log: str) -> None:
     """Prints a job's log: escaped for a terminal, and unchanged for a file or a pipe."""
     # A job that wrote nothing has no log, and the output may be closed.
     with (

@@ -97,7 +97,7 @@ def map(
         _check_members(configs)
     if backend is None:
         current_server()  # to import PyTorch while the function is pickled
-    call = _MapCall(fn, configs, None if dir is None else os.path.abspath(dir), policy, backend)
+    call = MapCall(fn, configs, None if dir is None else os.path.abspath(dir), policy, backend)
     request = RunRequest(options, call.folder)
     node_setup = NodeSetup(for_each_job, gpus, call.held)
     run = ClusterRun(request, backend, node_setup) if backend else Run(request)
@@ -146,7 +146,7 @@ def _listed(items: Iterable[Any]) -> list[Any]:
     return as_drawn if as_drawn and is_reused else listed
 
 
-class _MapCall:
+class MapCall:
     @escaping_errors
     def __init__(
         self,
@@ -171,6 +171,8 @@ class _MapCall:
         self._dump = functools.partial(pickle_for_job, arena=arena, held=self.held)
         self._function = self._dump(WithPolicy(fn, policy) if policy else fn, self._name)
         self._fn, self._policy, self._backend = fn, policy, backend
+        self._compared: Any = fn  # with that of the earlier calls in the folder
+        self._first_index = 0  # the jobs before it stay in the run
 
     def name(self, index: int) -> str:
         return f"job {index} ({labels.describe(self.results.configs[index])[0]})"
@@ -178,13 +180,15 @@ class _MapCall:
     def _capture_context(self, run: Run, fingerprints: Fingerprints) -> Pickled:
         """Pickles the context. The fingerprint comes first, since making it finds the modules that
         the function will import."""
-        lines = work.fingerprint_of(self._fn, self._policy, fingerprints) if self.folder else ""
+        lines = (
+            work.fingerprint_of(self._compared, self._policy, fingerprints) if self.folder else ""
+        )
         copies_shell_variables = bool(self._backend and self._backend._needs_shells_variables)
         imports = fingerprints.late_imports
         context = Context(self._fn, imports, bool(self._backend), copies_shell_variables)
         if self.folder:
             modules = work.pack_modules(context.sources, self._function, fingerprints)
-            run.send("work", lines, modules)
+            run.send("work", lines, modules, self._first_index)
         return self._dump(context, "the context", with_settings=False)
 
     @escaping_errors
@@ -193,16 +197,22 @@ class _MapCall:
         fingerprints = Fingerprints(os.getcwd() if run.has_relative_paths else None)
         context = self._capture_context(run, fingerprints)
         batch = []
-        for index, item in enumerate(self.results.configs):
-            sent = self._dump(item, f"items[{index}]", after=self._function)
-            pickles = context.data, self._function.data, sent.data
-            key = work.key_of(item, sent, fingerprints) if self.folder else b"%d" % index
-            mapped = work.pack_mapped(self._function, sent)
-            batch.append(run.job_message(key, item, self._name, pickles, mapped))
+        for index in range(len(self.results)):
+            batch.append(self._job_message(run, index, context, fingerprints))
             if len(batch) == _BATCH:
                 run.send_packed(b"".join(batch))
                 batch.clear()
         run.send_packed(b"".join([*batch, wire.message("close"), wire.message("go")]))
+
+    def _job_message(
+        self, run: Run, index: int, context: Pickled, fingerprints: Fingerprints
+    ) -> bytes:
+        item = self.results.configs[index]
+        sent = self._dump(item, f"items[{index}]", after=self._function)
+        pickles = context.data, self._function.data, sent.data
+        key = work.key_of(item, sent, fingerprints) if self.folder else b"%d" % index
+        mapped = work.pack_mapped(self._function, sent)
+        return run.job_message(key, item, self._name, pickles, mapped)
 
     @escaping_errors
     def follow(self, run: Run, has_bar: bool) -> None:

@@ -16,9 +16,9 @@ static bool is_same_project(const catalog *c, const input *directory)
            equal(moved.data, c->folder) && !equal(directory->place, c->folder);
 }
 
-static uint64_t given_settings(const catalog *c, const char *module)
+static uint64_t given_digest(const catalog *c, const input *i)
 {
-    const input *latest = input_with(c, catalog_find(c, INPUT_SETTINGS, module));
+    const input *latest = input_with(c, catalog_find(c, i->kind, i->name));
     return latest->is_given ? latest->digest : 0;
 }
 
@@ -48,7 +48,8 @@ static fate judge(catalog *c, int id, const char *work)
     const input *i = input_with(c, id);
     switch (i->kind) {
     case INPUT_SETTINGS:
-        return i->digest == given_settings(c, i->name) ? UNCHANGED : CHANGED;
+    case INPUT_CONFIG:
+        return i->digest == given_digest(c, i) ? UNCHANGED : CHANGED;
     case INPUT_VARIABLE:
         return i->digest == digest_variable(i->name) ? UNCHANGED : CHANGED;
     case INPUT_DIRECTORY:
@@ -121,6 +122,7 @@ void describe_change(text *to, const catalog *c, const input *i, const char *wor
                                                       [INPUT_LISTING] = "the list of files in",
                                                       [INPUT_SETTINGS] = "what the caller sets in",
                                                       [INPUT_PROGRAM] = "the program",
+                                                      [INPUT_CONFIG] = "the config for",
                                                       [INPUT_VARIABLE] = "the variable"};
     static const char *const fates[] = {
         [CHANGED] = "has changed",

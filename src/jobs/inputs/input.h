@@ -14,6 +14,7 @@ typedef enum input_kind {
     INPUT_VARIABLE,  /* of the environment */
     INPUT_DIRECTORY, /* the working one */
     INPUT_WORK,      /* named by a function's fingerprint, or by a command's setting */
+    INPUT_CONFIG,    /* that the owner has composed for the job with these overrides */
     INPUT_UNSEEN,    /* named by the reason why the job's reads are not known */
     INPUT_KINDS
 } input_kind;

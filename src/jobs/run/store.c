@@ -58,14 +58,15 @@ covey_status store_open(store *s, const char *folder, const char *kind, int64_t 
     return database_status(d);
 }
 
-void store_begin(store *s, const char *work, const options *o, bool forgets_steps)
+void store_begin(store *s, const char *work, const options *o, int first_position,
+                 bool forgets_steps)
 {
     database *d = &s->database;
     if (forgets_steps)
         database_execute(d, FORGET_STEPS);
     database_execute(d, "DELETE FROM run;"
-                        "UPDATE jobs SET position = NULL WHERE position IS NOT NULL;"
                         "UPDATE jobs SET state = 'interrupted' WHERE state = 'running'");
+    EXECUTE(d, "UPDATE jobs SET position = NULL WHERE position >= ?", SQL_INTEGER(first_position));
     EXECUTE(d, "INSERT INTO run (kind, function, seed, relative_paths) VALUES (?, ?, ?, ?)",
             SQL_TEXT(s->kind), SQL_TEXT(work), SQL_INTEGER(s->seed),
             SQL_INTEGER(s->has_relative_paths));

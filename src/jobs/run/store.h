@@ -17,9 +17,10 @@ typedef struct store {
 /* `seed` may be UNKNOWN. Refuses to mix the results of two kinds, or of two seeds. `folder` and
  * `kind` must last. Close its database even if this fails. */
 covey_status store_open(store *s, const char *folder, const char *kind, int64_t seed);
-/* Starts a call, which has no jobs yet. `work` has a line "DIGEST NAME" for each part of a Python
- * function, or of a command's setting. */
-void store_begin(store *s, const char *work, const options *o, bool forgets_steps);
+/* Starts a call, which keeps only the jobs before `first_position`. `work` has a line "DIGEST NAME"
+ * for each part of a Python function, or of a command's setting. */
+void store_begin(store *s, const char *work, const options *o, int first_position,
+                 bool forgets_steps);
 
 /* Whether a job that is done or stopped has this input; or, for 0, has none. */
 bool store_has_finished_from(store *s, int input);

@@ -35,11 +35,12 @@ static covey_status cancel(supervisor *s, field ids)
 
 static covey_status find_state(text *answer, supervisor *s, const attempt *a, field which)
 {
+    int first = s->history.first_position;
     int64_t index =
-        *take_string(&(field){which.data, which.length}) ? take_number(&which) : a->index;
+        *take_string(&(field){which.data, which.length}) ? take_number(&which) - first : a->index;
     if (index < 0 || index >= s->jobs.count)
-        return FAIL(COVEY_INVALID, "there is no member %" PRId64 ": the run has %d", index,
-                    s->jobs.count);
+        return FAIL(COVEY_INVALID, "there is no member %" PRId64 ": the %s has %d", index + first,
+                    first ? "batch" : "run", s->jobs.count);
     s->population.is_board_read |= index != a->index;
     published latest = {(int)index, s->jobs.items[index].latest_state};
     PACK(answer, STRING(state_path(s, latest).string));

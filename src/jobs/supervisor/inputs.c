@@ -5,10 +5,11 @@
 
 #include <unistd.h>
 
-static void take_given(catalog *c, input_kind kind, const char *path, uint64_t digest)
+static int take_given(catalog *c, input_kind kind, const char *name, uint64_t digest)
 {
-    int id = catalog_value(c, kind, path, digest);
+    int id = catalog_value(c, kind, name, digest);
     input_with(c, id)->is_given = true;
+    return id;
 }
 
 void open_history(supervisor *s, const char *work, field modules)
@@ -28,6 +29,16 @@ void open_history(supervisor *s, const char *work, field modules)
         if (settings.length)
             take_given(c, INPUT_SETTINGS, path.data, digest_bytes(settings.data, settings.length));
     }
+}
+
+int take_config(supervisor *s, field message)
+{
+    const char *name = take_string(&message);
+    field digest = take_field(&message);
+    if (!s->history.work || !digest.length)
+        return 0;
+    return take_given(&s->history.catalog, INPUT_CONFIG, name,
+                      digest_bytes(digest.data, digest.length));
 }
 
 void take_mapped(supervisor *s, job *j, field paths)
@@ -52,6 +63,8 @@ void begin_inputs(supervisor *s, attempt *a, field command)
     SCOPED input_ids found = {0};
     LIST_ADD(found, h->work_id);
     LIST_ADD(found, h->directory_id);
+    if (j->config)
+        LIST_ADD(found, j->config);
     for (int i = 0; i < j->mapped.count; i++)
         LIST_ADD(found, j->mapped.items[i]);
     command_reader reader = {&h->catalog, &h->neighbourhoods, &found, .mentions = &a->mentions};

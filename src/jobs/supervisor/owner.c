@@ -51,7 +51,7 @@ static covey_status open_run(supervisor *s, field message)
     TRY(folder_claim(&s->lock, s->folder, s->owner_pid, s->control_name));
     TRY(store_open(&s->store, s->folder, s->runs_python ? "python" : "command", s->options.seed));
     if (!can_resume(s))
-        store_begin(&s->store, "", &s->options, false);
+        store_begin(&s->store, "", &s->options, 0, false);
     join_ledger(s);
     return COVEY_OK;
 }
@@ -74,14 +74,16 @@ static void add_job(supervisor *s, field message)
     who.label = take_string(&message);
     who.command = take_string(&message);
     who.config = take_string(&message);
-    field payload = take_field(&message);
-    int index = s->jobs.count;
+    field payload = take_field(&message), mapped = take_field(&message);
+    int index = s->jobs.count, position = s->history.first_position + index;
+    int config = take_config(s, message);
     stored_job stored = store_find(&s->store, who.key);
     review_job(s, &stored);
-    store_place(&s->store, stored, &who, index);
+    store_place(&s->store, stored, &who, position);
     job added = {.state = JOB_OVER,
                  .attempts = stored.attempts,
-                 .position = index,
+                 .position = position,
+                 .config = config,
                  .id = stored.id,
                  .seed = store_job_seed(&s->store, stored.id)};
     if (stored.is_damaged)
@@ -97,7 +99,7 @@ static void add_job(supervisor *s, field message)
         added.state = JOB_QUEUED;
         added.payload = copy_bytes(payload.data, payload.length);
         added.payload_length = payload.length;
-        take_mapped(s, &added, take_field(&message));
+        take_mapped(s, &added, mapped);
         s->unfinished++;
         schedule_now(s);
     }

@@ -80,13 +80,15 @@ void take_work(supervisor *s, field message)
     const char *work = take_string(&message), *earlier = text_string(&s->store.earlier_work);
     /* A command's first line is its directory, which may move. */
     open_history(s, s->runs_python ? work : next_line(work), take_field(&message));
+    h->first_position = (int)take_number(&message);
     compare_work(s, work);
     h->has_shifted =
         s->options.changed == RERUN_CHANGED && s->options.policy.kind && has_any_change(s);
     bool starts_over =
         !s->store.has_finished && s->options.changed != KEEP_CHANGED && !equal(work, earlier);
     /* No job may resume from other work, or be ranked by another measure. */
-    store_begin(&s->store, work, &s->options, starts_over || !has_same_scoring(work, earlier));
+    store_begin(&s->store, work, &s->options, h->first_position,
+                starts_over || !has_same_scoring(work, earlier));
 }
 
 /* A member of PBT may have copied any other, and ASHA stopped a job for the others' scores. */

@@ -22,6 +22,7 @@ typedef struct job {
     int64_t id, seed;
     char *payload;
     size_t payload_length;
+    int config;         /* the id of that input, or 0 */
     input_ids mapped;   /* the files behind the data that it is sent */
     char *retry_reason; /* why its last attempt did not count */
 
@@ -161,6 +162,7 @@ typedef struct history {
     catalog catalog;
     neighbourhoods neighbourhoods;
     int work_id, directory_id;
+    int first_position; /* the jobs before it are those of the owner's earlier batches */
 
     input_ids changes;
     int stale_count;
@@ -250,6 +252,8 @@ bool settle_changes(supervisor *s);
 /* `modules` packs the path, source and settings of each that the caller gives its jobs. */
 void open_history(supervisor *s, const char *work, field modules);
 /* At the call, since a job may get a copy, or a file that has been replaced since. */
+/* Gives the id of the input, or 0 if the job has none. */
+int take_config(supervisor *s, field message);
 void take_mapped(supervisor *s, job *j, field paths);
 /* Once the attempt is counted, and before it starts. `command` packs its arguments. */
 void begin_inputs(supervisor *s, attempt *a, field command);

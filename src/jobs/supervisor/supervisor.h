@@ -3,8 +3,9 @@
  *
  * From the owner:
  *   open FOLDER KIND SERVER_FD ASKS_FIRST IS_TEMPORARY OPTIONS METRIC_RULES [ROLE HOME]
- *   work FINGERPRINT [MODULES]               (unless the run is temporary or a branch)
- *   job KEY LABEL COMMAND CONFIG PAYLOAD [MAPPED_FILES]
+ *   work FINGERPRINT [MODULES FIRST_POSITION]
+ *                                            (unless the run is temporary or a branch)
+ *   job KEY LABEL COMMAND CONFIG PAYLOAD [MAPPED_FILES [CONFIG_NAME CONFIG_DIGEST]]
  *                                            (numbered from 0, as INDEX)
  *   close                                    (no more jobs will come)
  *   go                                       (records the jobs so far, and starts)

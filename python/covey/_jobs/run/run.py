@@ -67,11 +67,18 @@ class Run(Supervisor):
         super().__init__(request, notify)
 
     def job_message(
-        self, key: bytes, item: Any, name: str, pickles: tuple[PickleData, ...], mapped: bytes = b""
+        self,
+        key: bytes,
+        item: Any,
+        name: str,
+        pickles: tuple[PickleData, ...],
+        mapped: bytes = b"",
+        composed: tuple[str, bytes] | tuple[()] = (),
     ) -> bytes:
+        """`composed` has the name and the digest of a config that the key leaves out."""
         label, config = labels.describe(item)
         order = pickle.dumps((*pickles, not self.is_temporary))
-        return wire.message("job", key, label, name, config, order, mapped)
+        return wire.message("job", key, label, name, config, order, mapped, *composed)
 
     def wait(self, longest: float = math.inf) -> None:
         """Waits for a message, and changes nothing that an interrupt could leave half done."""

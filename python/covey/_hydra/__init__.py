@@ -1,0 +1,1 @@
+"""What the launcher in hydra_plugins does."""
