@@ -1,4 +1,5 @@
-"""Times `covey report` on a run of 1,000 commands that each print 100 epochs of three metrics."""
+"""Times `covey report` on a run of 1,000 commands, 200 settings by 5 seeds, that each print 100
+epochs of three metrics."""
 
 import argparse
 import subprocess
@@ -10,7 +11,10 @@ from pathlib import Path
 from tables import cell, table
 
 COVEY = Path(sys.executable).with_name("covey")
-EPOCHS = """BEGIN { for (i = 1; i <= 100; i++) print "a", s / i, "b", sin(s * i), "c", i % s }"""
+EPOCHS = """BEGIN {
+    s += 1 + seed / 8
+    for (i = 1; i <= 100; i++) print "a", s / i, "b", sin(s * i), "c", i % s
+}"""
 METRICS = [r"--metric=loss=a (\S+)", r"--metric=val_loss=b (\S+)", r"--metric=accuracy=c (\S+)"]
 
 
@@ -23,11 +27,13 @@ def milliseconds(*line: object) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--members", type=int, default=1000)
-    members = parser.parse_args().members
+    parser.add_argument("--seeds", type=int, default=5, help="members in each group")
+    options = parser.parse_args()
+    seeds = min(options.seeds, options.members)
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
-        grid = "--grid=s=" + ",".join(str(s + 1) for s in range(members))
-        jobs = [grid, *METRICS, "--", "awk", "-v", "s={s}", EPOCHS]
+        grid = [f"--grid=s=range({options.members // seeds})", f"--grid=seed=range({seeds})"]
+        jobs = [*grid, *METRICS, "--", "awk", "-v", "s={s}", "-v", "seed={seed}", EPOCHS]
         milliseconds("run", "--quiet", "--gpus=0", f"--dir={run}", *jobs)
         table("Output", "ms", "MB")
         for kind in ("leaderboard", "csv", "json", "html", "tensorboard"):

@@ -37,10 +37,11 @@ _covey() {
     *:logs:*) offer=(-d) ;;
     *:cancel:*:-*) offer=(-W "--help") ;;
     *:cancel:*) offer=(-d) ;;
-    *:report:*:-*) offer=(-W "--maximize --minimize --best --last --top --csv --json --html --tensorboard --follow --help") ;;
+    *:report:*:-*) offer=(-W "--maximize --minimize --best --last --top --over --ungrouped --csv --json --html --tensorboard --follow --help") ;;
     *:report:--maximize:*) offer=(-W "") ;;
     *:report:--minimize:*) offer=(-W "") ;;
     *:report:--top:*) offer=(-W "") ;;
+    *:report:--over:*) offer=(-W "") ;;
     *:report:--csv:*) offer=(-f) ;;
     *:report:--json:*) offer=(-f) ;;
     *:report:--html:*) offer=(-f) ;;

@@ -67,8 +67,10 @@ report) _arguments -S \
     '*--minimize[lowest first (default\: as the policy does, or by the metrics'\'' names)]:word: ' \
     '*--best[take each job'\''s best value (default under early stopping)]' \
     '*--last[take each job'\''s last value]' \
-    '*--top[print N jobs (default\: 20)]:word: ' \
-    '*--csv[a row for each job]::file:_files' \
+    '*--top[print N rows (default\: 20)]:word: ' \
+    '*--over[rank the mean of the jobs that differ only in this setting, or in several, as in seed,split (default\: any named seed or fold)]:word: ' \
+    '*--ungrouped[rank each job by itself]' \
+    '*--csv[a row for each job, with its group'\''s mean, spread and count]::file:_files' \
     '*--json[the same, with every curve, attempt and copy]::file:_files' \
     '*--html[one page that needs no other file and no network]::file:_files' \
     '*--tensorboard[event files of all that was reported]:folder:_files -/' \

@@ -15,8 +15,8 @@ int logs_main(char **arguments);
 int cancel_main(char **arguments);
 int report_main(char **arguments);
 int doctor_main(char **arguments);
-/* Like `covey report`, on a fleet's history from standard input. */
-int fleet_report_main(char **arguments);
+/* Like `covey report`, on a history or on results that Python sends to standard input. */
+int python_report_main(char **arguments);
 
 /* Prints a job's log from `offset`, and moves that. False with errno set. */
 bool print_log(const char *folder, int64_t id, int64_t *offset);

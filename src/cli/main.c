@@ -78,7 +78,7 @@ static int dispatch(const char *verb, char **rest)
     if (equal(verb, "--verdict"))
         return verdict_main(rest);
     if (equal(verb, "--report"))
-        return fleet_report_main(rest);
+        return python_report_main(rest);
     refuse("\"%s\" is not a command; see `covey --help`", verb);
 }
 

@@ -17,24 +17,48 @@ static const char HELP[] =
     "  --minimize METRIC    lowest first (default: as the policy does, or by the metrics' names)\n"
     "  --best               take each job's best value (default under early stopping)\n"
     "  --last               take each job's last value\n"
-    "  --top N              print N jobs (default: 20)\n"
+    "  --top N              print N rows (default: 20)\n"
+    "  --over NAME          rank the mean of the jobs that differ only in this setting, or in\n"
+    "                       several, as in seed,split (default: any named seed or fold)\n"
+    "  --ungrouped          rank each job by itself\n"
     "\n"
     "Exports, which take the leaderboard's place if there is no FILE:\n"
-    "  --csv [FILE]         a row for each job\n"
+    "  --csv [FILE]         a row for each job, with its group's mean, spread and count\n"
     "  --json [FILE]        the same, with every curve, attempt and copy\n"
     "  --html [FILE]        one page that needs no other file and no network\n"
     "  --tensorboard DIR    event files of all that was reported\n"
     "  --follow             keep these files current until the run has ended\n";
 
-enum { MAXIMIZE = TENSORBOARD + 1, MINIMIZE, BEST, LAST, TOP, FOLLOW };
+enum { MAXIMIZE = TENSORBOARD + 1, MINIMIZE, BEST, LAST, TOP, OVER, UNGROUPED, FOLLOW };
 enum { DEFAULT_ROWS = 20 };
 
 static const flag FLAGS[] = {
     {"--csv", AN_OPTIONAL_FILE}, {"--json", AN_OPTIONAL_FILE}, {"--html", AN_OPTIONAL_FILE},
     {"--tensorboard", A_VALUE},  {"--maximize", A_VALUE},      {"--minimize", A_VALUE},
     {"--best", NO_VALUE},        {"--last", NO_VALUE},         {"--top", A_VALUE},
-    {"--follow", NO_VALUE},
+    {"--over", A_VALUE},         {"--ungrouped", NO_VALUE},    {"--follow", NO_VALUE},
 };
+
+/* As in a grid, \, is a comma within a name. */
+static void add_names(strings *names, const char *list)
+{
+    SCOPED text name = {0};
+    do {
+        text_cut(&name, 0);
+        for (list += strspn(list, " "); *list && *list != ','; list++) {
+            list += starts_with(list, "\\,");
+            text_add_char(&name, *list);
+        }
+        if (!name.length)
+            refuse("--over needs the name of a setting, or several with commas between them");
+        LIST_ADD(*names, copy_string(text_string(&name)));
+    } while (*list++);
+}
+
+static void options_free(report_options *o)
+{
+    strings_free(&o->grouping.over);
+}
 
 static void take_flag(report_options *o, int which, const char *value)
 {
@@ -53,6 +77,10 @@ static void take_flag(report_options *o, int which, const char *value)
     } else if (which == TOP) {
         if (parse_count(&o->rows, value, 1, INT_MAX))
             refuse("%s %s", name, covey_last_error());
+    } else if (which == OVER) {
+        add_names(&o->grouping.over, value);
+    } else if (which == UNGROUPED) {
+        o->grouping.is_off = true;
     } else {
         o->follows = true;
     }
@@ -85,6 +113,8 @@ static report_options read_options(char **arguments)
             o.folder = r.value;
     }
     check_targets(&o);
+    if (o.grouping.is_off && o.grouping.over.count)
+        refuse("give one of --over and --ungrouped");
     return o;
 }
 
@@ -96,7 +126,7 @@ static void warn_of_columns(bool lacks_columns)
 
 int report_main(char **arguments)
 {
-    report_options o = read_options(arguments);
+    SCOPED_WITH(options_free) report_options o = read_options(arguments);
     if (!o.folder)
         refuse("`covey report` needs the folder of a run; `covey ps` lists those in progress");
     bool lacks_columns;
@@ -105,14 +135,14 @@ int report_main(char **arguments)
     return 0;
 }
 
-int fleet_report_main(char **arguments)
+int python_report_main(char **arguments)
 {
-    report_options o = read_options(arguments);
-    SCOPED text history = {0};
-    if (!text_read(&history, STDIN_FILENO, SIZE_MAX))
-        refuse("cannot read the history: %s", strerror(errno));
+    SCOPED_WITH(options_free) report_options o = read_options(arguments);
+    SCOPED text description = {0};
+    if (!text_read(&description, STDIN_FILENO, SIZE_MAX))
+        refuse("cannot read what to report: %s", strerror(errno));
     bool lacks_columns;
-    require(report_fleet(&lacks_columns, &o, field_of(&history)));
+    require(report_python(&lacks_columns, &o, field_of(&description)));
     warn_of_columns(lacks_columns);
     return 0;
 }

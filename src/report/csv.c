@@ -54,16 +54,42 @@ static void add_cells(text *to, const study *s, const member *m, column_kind kin
     }
 }
 
+static void add_number(text *to, double number)
+{
+    text_add_char(to, ',');
+    if (!isnan(number))
+        json_number(to, number);
+}
+
+static void add_group(text *to, const study *s, const group *g)
+{
+    text_format(to, ",%d,%.0d,%d", g->id, g->rank, g->members.count);
+    for (int i = 0; i < s->columns.count; i++) {
+        if (!is_averaged(s, i))
+            continue;
+        add_number(to, g->cells[i].value.mean);
+        add_number(to, g->cells[i].value.std);
+        text_format(to, ",%d", g->cells[i].value.count);
+    }
+}
+
+static void add_group_headings(text *to, const study *s)
+{
+    static const char *const prefixes[] = {"mean.", "std.", "count."};
+    text_add_string(to, ",group,group_rank,group_size");
+    for (int i = 0; i < s->columns.count; i++)
+        for (int j = 0; is_averaged(s, i) && j < LENGTH(prefixes); j++)
+            add_text(to, prefixes[j], s->columns.items[i].name);
+}
+
 static void add_row(text *to, const study *s, const member *m)
 {
     text_format(to, "%.0d,%" PRId64, m->rank, m->id);
     add_text(to, "", m->state);
-    text_add_char(to, ',');
-    if (!isnan(m->step))
-        json_number(to, m->step);
+    add_number(to, m->step);
     add_cells(to, s, m, METRIC);
     add_cells(to, s, m, SETTING);
-    if (s->folder) {
+    if (s->has_jobs) {
         const attempt *last = m->attempts.count ? &m->attempts.items[m->attempts.count - 1] : NULL;
         text_add_char(to, ',');
         if (m->seconds >= 0)
@@ -73,6 +99,8 @@ static void add_row(text *to, const study *s, const member *m)
         add_text(to, "", m->label);
         add_text(to, "", m->message);
     }
+    if (m->group)
+        add_group(to, s, m->group);
     text_add_char(to, '\n');
 }
 
@@ -83,7 +111,10 @@ void add_csv(text *to, const study *s)
         for (int i = 0; i < s->columns.count; i++)
             if (s->columns.items[i].kind == kind)
                 add_text(to, kind == METRIC ? "metrics." : "config.", s->columns.items[i].name);
-    text_add_string(to, s->folder ? ",seconds,node,gpus,label,message\n" : "\n");
+    text_add_string(to, s->has_jobs ? ",seconds,node,gpus,label,message" : "");
+    if (s->groups.count)
+        add_group_headings(to, s);
+    text_add_char(to, '\n');
     for (int i = 0; i < s->members.count; i++)
         add_row(to, s, &s->members.items[i]);
 }

@@ -1,13 +1,11 @@
 /* A study of the latest call in a run's folder. */
 #include "report/study.h"
 #include "support/clock.h"
-#include "support/json.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 /* The columns of the query of jobs. Those from NODE are also the columns of earlier attempts. */
-enum { NODE, DEVICES, STARTED, ENDED, ID, STATE, LABEL, MESSAGE, CONFIG, SUMMARY };
+enum { NODE, DEVICES, STARTED, ENDED, ID, STATE, LABEL, MESSAGE, CONFIG, SUMMARY, GIVEN };
 
 /* The end of an attempt that died with its run was never recorded. */
 static void add_attempt(member *m, sqlite3_stmt *row, const char *state)
@@ -36,53 +34,32 @@ static void read_attempts(member *m, record *r, sqlite3_stmt *job)
         m->seconds = last->ended - last->started;
 }
 
-/* A run may hold millions of values, so only the last of each metric is decoded. */
 static void read_reports(study *s, member *m, record *r)
 {
     FOR_ROWS(row, &r->database,
              "SELECT number, step, name, value FROM reports WHERE job = ? ORDER BY number, rowid",
-             SQL_INTEGER(m->id)) {
-        cell *c = study_cell(s, m, METRIC, column_string(row, 2));
-        if (!c)
-            continue;
-        const char *json = column_string(row, 3);
-        bool is_number;
-        double value = json_single_number(json, &is_number);
-        double step = column_is_null(row, 1) ? c->curve.count + 1 : sqlite3_column_double(row, 1);
-        if (is_number)
-            LIST_ADD(c->curve, (point){sqlite3_column_int64(row, 0), step, value});
-        free(c->written);
-        size_t brackets = is_number ? strspn(json, "[") : 0;
-        c->written =
-            copy_bytes(json + brackets, is_number ? strcspn(json, "]") - brackets : strlen(json));
-    }
-    for (int i = 0; i < m->cells.count; i++)
-        if (m->cells.items[i].written)
-            cell_set_json(&m->cells.items[i], field_of_string(m->cells.items[i].written));
-}
-
-/* A result that is no dict is stored as {"result": value}. */
-static void read_result(study *s, member *m, const char *summary)
-{
-    SCOPED json_pairs members = {0};
-    json_read_object(&members, field_of_string(summary));
-    bool is_single = members.count == 1 && starts_with(members.items[0].name.data, "\"result\"");
-    study_add_object(s, m, METRIC, is_single ? "" : "result.", &members);
+             SQL_INTEGER(m->id))
+        study_add_report(s, m, sqlite3_column_int64(row, 0),
+                         column_is_null(row, 1) ? (double)NAN : sqlite3_column_double(row, 1),
+                         column_string(row, 2), column_string(row, 3));
+    member_end_reports(m);
 }
 
 static void read_jobs(study *s, record *r)
 {
     FOR_ROWS(job, &r->database,
              "SELECT node, devices, started, ended, id, state, label, message,"
-             " coalesce(latest_config, config), summary"
+             " coalesce(latest_config, config), summary, config"
              " FROM jobs WHERE position IS NOT NULL ORDER BY position") {
         member *m = study_add_member(s, sqlite3_column_int64(job, ID),
                                      record_state(r, column_string(job, STATE)),
                                      column_string(job, LABEL), column_string(job, MESSAGE));
         read_attempts(m, r, job);
         read_reports(s, m, r);
-        read_result(s, m, column_string(job, SUMMARY));
+        study_add_result(s, m, column_string(job, SUMMARY));
         study_add_settings(s, m, column_string(job, CONFIG));
+        if (!equal(column_string(job, GIVEN), column_string(job, CONFIG)))
+            study_add_given_settings(s, m, column_string(job, GIVEN));
     }
 }
 

@@ -1,5 +1,5 @@
 /* Which metric ranks the members, in which direction, and the order that it gives. */
-#include "report/study.h"
+#include "report/groups.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -14,8 +14,7 @@ static const char HIGHER_IS_BETTER[] =
     "map bleu rouge r2 psnr ssim top1 top5 ";
 static const char COUNTERS[] = "step steps epoch epochs iter iteration time seconds lr seed std ";
 
-/* Words end at punctuation, and where a capital follows a small letter. */
-static bool has_word(const char *name, const char *words)
+bool has_word(const char *name, const char *words)
 {
     for (size_t length; *name; name += length + !length) {
         for (length = 0; isalnum((unsigned char)name[length]); length++)
@@ -51,19 +50,15 @@ static int relevance(const char *name)
     return 3 + 2 * data + (known == HIGHEST);
 }
 
-static bool is_same(const cell *a, const cell *b)
-{
-    return a->kind == b->kind && (a->kind == ABSENT || equal(a->written, b->written));
-}
-
 static void scan_columns(study *s)
 {
     for (int i = 0; i < s->columns.count; i++) {
         column *c = &s->columns.items[i];
         for (int j = 0; j < s->members.count; j++) {
             const cell *own = cell_of(&s->members.items[j], i);
-            c->has_numbers |= own->kind == NUMERIC || own->curve.count;
-            c->varies |= !is_same(own, cell_of(&s->members.items[0], i));
+            c->has_numbers |= cell_number(own, &(double){0}) || own->curve.count;
+            c->has_text |= own->kind == TEXTUAL;
+            c->varies |= !is_same_cell(own, cell_of(&s->members.items[0], i));
         }
     }
 }
@@ -81,14 +76,16 @@ static int column_named(const study *s, const char *name)
     return -1;
 }
 
+/* Digits in text may be a name, such as a version, so a real number is likelier. */
 static int likeliest_column(const study *s)
 {
-    int best = -1;
-    for (int i = 0; i < s->columns.count; i++)
-        if (can_rank(&s->columns.items[i]) &&
-            (best < 0 ||
-             relevance(s->columns.items[i].name) > relevance(s->columns.items[best].name)))
-            best = i;
+    int best = -1, highest = -1;
+    for (int i = 0; i < s->columns.count; i++) {
+        const column *c = &s->columns.items[i];
+        int own = can_rank(c) && !is_axis_metric(c) ? 2 * relevance(c->name) + !c->has_text : -1;
+        best = own > highest ? i : best;
+        highest = own > highest ? own : highest;
+    }
     return best;
 }
 
@@ -148,7 +145,7 @@ static void rewind_to(member *m, const point *best, int64_t next)
         int count = c->curve.count;
         while (count && is_later(&c->curve.items[count - 1], best, next))
             count--;
-        if (count && (count < c->curve.count || c->kind != NUMERIC))
+        if (count && (count < c->curve.count || !cell_number(c, &(double){0})))
             cell_set_number(c, c->curve.items[count - 1].value);
     }
 }
@@ -163,7 +160,7 @@ static void score(member *m, const study *s)
         rewind_to(m, best, best < at ? best[1].report : INT64_MAX);
     at = best ? best : at;
     m->step = at ? at->step : (double)NAN;
-    m->score = c->kind == NUMERIC ? strtod(c->written, NULL) : (double)NAN;
+    cell_number(c, &m->score);
 }
 
 static int league(const member *m)
@@ -184,6 +181,7 @@ static int compare_members(const void *first, const void *second, void *order)
 covey_status study_rank(study *s, criterion asked)
 {
     scan_columns(s);
+    study_choose_axes(s);
     covey_status status = choose(s, asked);
     if (s->score_column < 0)
         return status;
@@ -208,7 +206,16 @@ static bool is_all_nan(const study *s)
     return has_nan;
 }
 
-void add_ranking(text *to, const study *s)
+void add_tally(text *to, const study *s, bool of_groups)
+{
+    text_format(to, "%d %s%s", s->members.count, s->noun, plural(s->members.count));
+    if (of_groups)
+        text_format(to, " in %d group%s", s->groups.count, plural(s->groups.count));
+    text_add_string(to, ": ");
+    add_state_counts(to, &s->state_counts);
+}
+
+void add_ranking(text *to, const study *s, bool of_groups)
 {
     const criterion *by = &s->ranked_by;
     if (s->score_column < 0) {
@@ -222,9 +229,19 @@ void add_ranking(text *to, const study *s)
     bool has_curves = false;
     for (int i = 0; i < s->members.count; i++)
         has_curves |= cell_of(&s->members.items[i], s->score_column)->curve.count > 1;
-    const char *when = by->score_time == AT_BEST ? "the best " : "the last ";
-    text_format(to, "Ranked by %s%s, %s first", has_curves ? when : "", by->metric,
-                by->direction == HIGHEST ? "highest" : "lowest");
+    text_add_string(to, "Ranked by ");
+    if (of_groups) {
+        text_add_string(to, "the mean over ");
+        add_over(to, s);
+        text_add_string(to, " of ");
+    }
+    if (has_curves && of_groups)
+        text_format(to, "each %s's ", s->noun);
+    else if (has_curves)
+        text_add_string(to, "the ");
+    if (has_curves)
+        text_add_string(to, by->score_time == AT_BEST ? "best " : "last ");
+    text_format(to, "%s, %s first", by->metric, by->direction == HIGHEST ? "highest" : "lowest");
     if (s->guesses_direction)
         text_format(to, ", which is a guess; %s turns it round",
                     s->folder ? "--minimize" : "mode=\"min\"");

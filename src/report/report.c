@@ -38,6 +38,7 @@ static covey_status write_report(study *s, const report_options *o, bool prints)
 {
     static void (*const add_format[FORMATS])(text *, const study *) = {add_csv, add_json, add_page};
     TRY(study_rank(s, o->ranking));
+    TRY(study_group(s, &o->grouping));
     for (int i = 0; i < FORMATS; i++) {
         if (!o->targets[i] || (is_printed(o, i) && !prints))
             continue;
@@ -76,10 +77,10 @@ covey_status report_run(bool *lacks_columns, const report_options *o)
     }
 }
 
-covey_status report_fleet(bool *lacks_columns, const report_options *o, field history)
+covey_status report_python(bool *lacks_columns, const report_options *o, field description)
 {
     SCOPED_WITH(study_free) study s = {0};
-    TRY(study_of_fleet(&s, history));
+    TRY(study_of_python(&s, description));
     *lacks_columns = s.lacks_columns;
     return write_report(&s, o, true);
 }

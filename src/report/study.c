@@ -1,6 +1,5 @@
 #include "report/study.h"
 
-#include "support/json.h"
 #include "support/units.h"
 
 #include <math.h>
@@ -8,7 +7,8 @@
 
 void study_begin(study *s, const char *noun, const char *step_noun)
 {
-    *s = (study){.noun = noun, .step_noun = step_noun, .score_column = -1};
+    *s = (study){
+        .noun = noun, .step_noun = step_noun, .has_jobs = equal(noun, "job"), .score_column = -1};
 }
 
 member *study_add_member(study *s, int64_t id, const char *state, const char *label,
@@ -56,45 +56,9 @@ const cell *cell_of(const member *m, int index)
     return index < m->cells.count ? &m->cells.items[index] : &absent;
 }
 
-static void cell_set(cell *c, value_kind kind, field written)
-{
-    char *copy = copy_bytes(written.data, written.length);
-    free(c->written);
-    c->kind = kind;
-    c->written = copy;
-}
-
-void cell_set_number(cell *c, double number)
-{
-    SCOPED text digits = {0};
-    json_number(&digits, number);
-    cell_set(c, NUMERIC, field_of(&digits));
-}
-
-void cell_set_json(cell *c, field json)
-{
-    if (!json_is_valid(json)) {
-        cell_set(c, TEXTUAL, json);
-    } else if (*json.data == '"') {
-        SCOPED text decoded = {0};
-        json_decode_string(&decoded, json);
-        cell_set(c, TEXTUAL, field_of(&decoded));
-    } else {
-        cell_set(c, strchr("[{tfn", *json.data) ? OTHER_JSON : NUMERIC, json);
-    }
-}
-
-void add_cell(text *to, const cell *c)
-{
-    if (c->kind == NUMERIC)
-        add_metric_value(to, c->written);
-    else if (c->kind != ABSENT)
-        text_add_string(to, c->written);
-}
-
 /* NOLINTNEXTLINE(misc-no-recursion): the JSON reader limits the depth. */
-void study_add_object(study *s, member *m, column_kind kind, const char *prefix,
-                      const json_pairs *members)
+static void add_object(study *s, member *m, column_kind kind, const char *prefix,
+                       const json_pairs *members)
 {
     SCOPED text key = {0}, name = {0};
     SCOPED json_pairs inner = {0};
@@ -103,7 +67,7 @@ void study_add_object(study *s, member *m, column_kind kind, const char *prefix,
         text_format(&name, "%s%s", prefix, text_string(&key));
         if (json_read_object(&inner, members->items[i].value) && inner.count) {
             text_add_char(&name, '.');
-            study_add_object(s, m, kind, text_string(&name), &inner);
+            add_object(s, m, kind, text_string(&name), &inner);
             continue;
         }
         cell *c = study_cell(s, m, kind, text_string(&name));
@@ -121,7 +85,23 @@ void study_add_settings(study *s, member *m, const char *json)
 {
     SCOPED json_pairs settings = {0};
     json_read_object(&settings, field_of_string(json));
-    study_add_object(s, m, SETTING, "", &settings);
+    add_object(s, m, SETTING, "", &settings);
+}
+
+void study_add_given_settings(study *s, member *m, const char *json)
+{
+    member at_first = {0};
+    study_add_settings(s, &at_first, json);
+    m->given = at_first.cells;
+}
+
+/* A result that is no dict is stored as {"result": value}. */
+void study_add_result(study *s, member *m, const char *json)
+{
+    SCOPED json_pairs members = {0};
+    json_read_object(&members, field_of_string(json));
+    bool is_single = members.count == 1 && starts_with(members.items[0].name.data, "\"result\"");
+    add_object(s, m, METRIC, is_single ? "" : "result.", &members);
 }
 
 /* PBT records a choice among objects as {"choice": position, "shown": text}. */
@@ -150,12 +130,14 @@ void study_add_copy(study *s, state_copy t, const char *values_json)
     }
     t.values = copy_string(text_string(&values));
     LIST_ADD(s->lineage, t);
+    s->is_pbt = true; /* a run from before format 3 does not name its policy */
 }
 
 void study_set_policy(study *s, const char *policy, const char *metric, bool maximizes)
 {
     if (!*policy || s->policy_metric)
         return;
+    s->is_pbt |= equal(policy, "pbt");
     s->policy_metric = copy_string(metric);
     s->by_policy = (criterion){s->policy_metric, maximizes ? HIGHEST : LOWEST,
                                equal(policy, "early-stopping") ? AT_BEST : AT_LAST};
@@ -167,7 +149,9 @@ column_order shown_columns(const study *s)
     if (s->score_column >= 0)
         LIST_ADD(order, s->score_column);
     for (int i = 0; i < s->columns.count; i++)
-        if (s->columns.items[i].kind == METRIC && i != s->score_column)
+        if (s->columns.items[i].kind == METRIC && i != s->score_column &&
+            (s->score_column < 0 || !equal(s->columns.items[i].name, score_axis(s)) ||
+             !is_axis_metric(&s->columns.items[i])))
             LIST_ADD(order, i);
     for (int i = 0; i < s->columns.count; i++)
         if (s->columns.items[i].kind == SETTING && s->columns.items[i].varies)
@@ -175,17 +159,37 @@ column_order shown_columns(const study *s)
     return order;
 }
 
+static void cell_free(cell *c)
+{
+    free(c->written);
+    free(c->curve.items);
+}
+
+static void cells_free(cells *all)
+{
+    for (int i = 0; i < all->count; i++)
+        cell_free(&all->items[i]);
+    free(all->items);
+}
+
+static void group_free(group *g, int columns)
+{
+    for (int i = 0; i < columns; i++) {
+        cell_free(&g->cells[i].cell);
+        free(g->cells[i].band);
+    }
+    free(g->cells);
+    free(g->members.items);
+}
+
 static void member_free(member *m)
 {
-    for (int i = 0; i < m->cells.count; i++) {
-        free(m->cells.items[i].written);
-        free(m->cells.items[i].curve.items);
-    }
+    cells_free(&m->cells);
+    cells_free(&m->given);
     for (int i = 0; i < m->attempts.count; i++) {
         free(m->attempts.items[i].node);
         free(m->attempts.items[i].devices);
     }
-    free(m->cells.items);
     free(m->attempts.items);
     free(m->state);
     free(m->label);
@@ -200,6 +204,11 @@ void study_free(study *s)
         free(s->columns.items[i].name);
     for (int i = 0; i < s->lineage.count; i++)
         free(s->lineage.items[i].values);
+    for (int i = 0; i < s->groups.count; i++)
+        group_free(&s->groups.items[i], s->columns.count);
+    free(s->groups.items);
+    free(s->over.items);
+    text_free(&s->notes);
     free(s->members.items);
     free(s->columns.items);
     free(s->lineage.items);

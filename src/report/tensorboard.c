@@ -1,5 +1,6 @@
-/* TensorBoard's event files: a folder for each member, and in it records that each hold an Event, a
- * protocol buffer. Numbers are little-endian, as on every machine that covey supports. */
+/* TensorBoard's event files: a folder for each member and each group, and in it records that each
+ * hold an Event, a protocol buffer. Numbers are little-endian, as on every machine that covey
+ * supports. */
 #include "jobs/run/folder.h"
 #include "report/report.h"
 #include "support/clock.h"
@@ -77,47 +78,57 @@ static void add_event(text *to, double time, double step, int key, const char *d
 }
 
 typedef struct scalar {
-    const point *at;
-    const char *name;
+    point at;
+    const char *name, *suffix;
 } scalar;
 
-static void add_scalar(text *to, double time, scalar s)
+typedef LIST(scalar) scalars;
+
+static void add_scalar(text *to, double time, const scalar *s)
 {
     SCOPED text tag = {0}, value = {0}, summary = {0};
-    float single = (float)s.at->value;
-    add_printable(&tag, s.name, strlen(s.name));
+    float single = (float)s->at.value;
+    add_printable(&tag, s->name, strlen(s->name));
+    text_add_string(&tag, s->suffix);
     add_bytes(&value, VALUE_TAG, text_string(&tag), tag.length);
     add_varint(&value, VALUE_SIMPLE);
     text_add(&value, (const char *)&single, sizeof single);
     add_bytes(&summary, SUMMARY_VALUE, value.data, value.length);
-    add_event(to, time, s.at->step, EVENT_SUMMARY, summary.data, summary.length);
+    add_event(to, time, s->at.step, EVENT_SUMMARY, summary.data, summary.length);
 }
 
 static int compare_scalars(const void *first, const void *second)
 {
     const scalar *a = first, *b = second;
-    return a->at->report == b->at->report  ? strcmp(a->name, b->name)
-           : a->at->report < b->at->report ? -1
-                                           : 1;
+    if (a->at.report != b->at.report)
+        return a->at.report < b->at.report ? -1 : 1;
+    return equal(a->name, b->name) ? strcmp(a->suffix, b->suffix) : strcmp(a->name, b->name);
+}
+
+/* `band` is NULL for a member's curve. TensorBoard's steps are whole, so others are counted. */
+static void list_curve(scalars *to, const column *c, const points *curve, const statistic *band)
+{
+    for (int i = 0; i < curve->count; i++) {
+        point p = curve->items[i];
+        p.step = c->has_fractional_steps ? i + 1 : p.step;
+        LIST_ADD(*to, (scalar){p, c->name, ""});
+        if (band && band[i].count > 1)
+            LIST_ADD(*to, (scalar){{p.report, p.step, band[i].std}, c->name, "/std"});
+        if (band)
+            LIST_ADD(*to, (scalar){{p.report, p.step, band[i].count}, c->name, "/count"});
+    }
 }
 
 /* In the order of the reports, so that a job's later reports only lengthen it. */
-static void add_events(text *to, const study *s, const member *m)
+static void add_events(text *to, scalars *all, double time)
 {
     static const char VERSION[] = "brain.Event:2", STARTED[] = {1 * 8, 1};
-    SCOPED LIST(scalar) all = {0};
-    for (int i = 0; i < m->cells.count; i++)
-        for (int j = 0; j < m->cells.items[i].curve.count; j++)
-            LIST_ADD(all, (scalar){&m->cells.items[i].curve.items[j], s->columns.items[i].name});
-    if (!all.count)
-        return;
-    qsort(all.items, (size_t)all.count, sizeof *all.items, compare_scalars);
-    double time = m->attempts.count ? m->attempts.items[0].started : calendar_time();
+    qsort(all->items, (size_t)all->count, sizeof *all->items, compare_scalars);
     add_event(to, time, 0, EVENT_FILE_VERSION, VERSION, strlen(VERSION));
     /* TensorBoard then drops what earlier files hold from this step on. */
-    add_event(to, time, all.items[0].at->step, EVENT_SESSION_LOG, STARTED, sizeof STARTED);
-    for (int i = 0; i < all.count; i++)
-        add_scalar(to, time, all.items[i]);
+    add_event(to, time, all->items[0].at.step, EVENT_SESSION_LOG, STARTED, sizeof STARTED);
+    for (int i = 0; i < all->count; i++)
+        add_scalar(to, time, &all->items[i]);
 }
 
 static file_path events_path(const char *folder, int generation)
@@ -145,21 +156,61 @@ static bool extend_events(const char *folder, const text *events)
     return is_written;
 }
 
-static void add_folder_name(text *to, const study *s, const member *m)
+static text folder_for(const char *parent, const char *noun, int64_t id, const char *label)
 {
-    text_format(to, "%s-%" PRId64 "%s", s->noun, m->id, *m->label ? "_" : "");
-    for (const char *at = m->label; *at && at < m->label + LONGEST_LABEL; at++)
-        text_format(to, "%c", isalnum((unsigned char)*at) || strchr("=.-+", *at) ? *at : '_');
+    text path = text_of("%s/%s-%" PRId64 "%s", parent, noun, id, *label ? "_" : "");
+    for (const char *at = label; *at && at < label + LONGEST_LABEL; at++)
+        text_format(&path, "%c", isalnum((unsigned char)*at) || strchr("=.-+", *at) ? *at : '_');
+    return path;
+}
+
+static covey_status write_scalars(const char *folder, scalars *all, const member *first)
+{
+    if (!all->count)
+        return COVEY_OK;
+    SCOPED text events = {0};
+    add_events(&events, all,
+               first->attempts.count ? first->attempts.items[0].started : calendar_time());
+    if (!make_with_parents(folder) || !extend_events(folder, &events))
+        return FAIL(COVEY_SYSTEM, "cannot write %.300s: %s", folder, strerror(errno));
+    return COVEY_OK;
+}
+
+static covey_status write_member(const char *folder, const study *s, const member *m)
+{
+    SCOPED scalars all = {0};
+    for (int i = 0; i < m->cells.count; i++)
+        list_curve(&all, &s->columns.items[i], &m->cells.items[i].curve, NULL);
+    SCOPED text own = folder_for(folder, s->noun, m->id, m->label);
+    return write_scalars(own.data, &all, m);
+}
+
+/* A mean changes while members run, and each change would need a new file. So it waits for them. */
+static covey_status write_group(const char *folder, const study *s, const group *g,
+                                const column_order *shown)
+{
+    if (s->is_live && g->state_counts.running + g->state_counts.queued)
+        return COVEY_OK;
+    SCOPED scalars all = {0};
+    for (int i = 0; i < s->columns.count; i++)
+        list_curve(&all, &s->columns.items[i], &g->cells[i].cell.curve, g->cells[i].band);
+    SCOPED text label = {0};
+    for (int i = 0; i < shown->count; i++) {
+        const cell *c = &g->cells[shown->items[i]].cell;
+        if (c->kind != ABSENT)
+            text_format(&label, "%s%s=%s", label.length ? " " : "",
+                        s->columns.items[shown->items[i]].name, c->written);
+    }
+    SCOPED text own = folder_for(folder, "group", g->id, text_string(&label));
+    return write_scalars(own.data, &all, g->members.items[0]);
 }
 
 covey_status write_tensorboard(const char *folder, const study *s)
 {
-    for (int i = 0; i < s->members.count; i++) {
-        SCOPED text own = text_of("%s/", folder), events = {0};
-        add_folder_name(&own, s, &s->members.items[i]);
-        add_events(&events, s, &s->members.items[i]);
-        if (events.length && !(make_with_parents(own.data) && extend_events(own.data, &events)))
-            return FAIL(COVEY_SYSTEM, "cannot write %.300s: %s", own.data, strerror(errno));
-    }
+    SCOPED column_order shown = shown_group_columns(s);
+    for (int i = 0; i < s->members.count; i++)
+        TRY(write_member(folder, s, &s->members.items[i]));
+    for (int i = 0; i < s->groups.count; i++)
+        TRY(write_group(folder, s, &s->groups.items[i], &shown));
     return COVEY_OK;
 }

@@ -9,6 +9,7 @@
 #include "support/json.h"
 #include "support/units.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static void require(bool fact)
@@ -133,8 +134,15 @@ static void as_record(text *input)
     cell_set_json(study_cell(&s, m, METRIC, input->data), field_of_string(input->data));
     study_add_settings(&s, m, input->data);
     study_add_copy(&s, (state_copy){0}, input->data);
-    study_add_member(&s, 1, "done", "", "");
+    study_add_settings(&s, m, "{\"seed\": 0}");
+    m = study_add_member(&s, 1, "done", "", "");
+    study_add_report(&s, m, 0, NAN, "epoch", input->data);
+    study_add_report(&s, m, 1, NAN, "loss", input->data);
+    member_end_reports(m);
+    study_add_settings(&s, m, input->data);
+    study_add_settings(&s, m, "{\"seed\": 1}");
     require(study_rank(&s, (criterion){0}) == COVEY_OK);
+    require(study_group(&s, &(grouping){0}) == COVEY_OK);
     text made = {0};
     add_json(&made, &s);
     require(json_is_valid((field){made.data, made.length - 1}));

@@ -25,7 +25,13 @@ PAINTED = """(canvas, [red, green, blue]) => {
     }
     return found;
 }"""
-FIRST, SECOND, FAILED = [0x00, 0x72, 0xB2], [0xE6, 0x9F, 0x00], [0xCF, 0x3B, 0x3B]
+# Whether each of these pixels has a tint of the second colour.
+ORANGE = """(canvas, places) => places.map(([left, top]) => {
+    const [red, , blue] = canvas.getContext("2d").getImageData(left, top, 1, 1).data;
+    return red > blue;
+})"""
+FIRST, SECOND, THIRD = [0x00, 0x72, 0xB2], [0xE6, 0x9F, 0x00], [0x00, 0x9E, 0x73]
+FAILED = [0xCF, 0x3B, 0x3B]
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +97,37 @@ def test_a_run_has_every_section_and_they_answer_the_reader(show, gpus):
     page.get_by_role("searchbox").fill("failed")
     expect(page.locator("tbody tr")).to_have_count(1)
     assert painted(page, "settings", FIRST) == []
+
+
+def test_groups_have_bands_and_give_way_to_their_jobs(show):
+    line = "for e in 10 20; do echo epoch $e acc $(( {x} * 10 + {seed} * e / 10 )); done"
+    rules = [r"--metric=acc=acc (\S+)", r"--metric=epoch=epoch (\S+)"]
+    run("--dir=d", "--grid=x=1,3", "--grid=seed=0,1,2", *rules, "--", "sh", "-c", line)
+    command("report", "d", "--html=a.html")
+    page = show()
+    assert column(page, "acc") == ["32.00 ± 2.00", "12.00 ± 2.00"]
+    assert (column(page, "count"), column(page, "epoch")) == (["3", "3"], ["20", "20"])
+    assert page.locator("#curves b").all_inner_texts() == ["acc"]
+    best, other = (max(painted(page, "curves", colour)) for colour in (FIRST, SECOND))
+    unit = (other[1] - best[1]) / 20
+    places = [[other[0] - 4, round(other[1] + units * unit)] for units in (-1.5, 1.5, -3)]
+    assert page.locator("#curves canvas").first.evaluate(ORANGE, places) == [True, True, False]
+    assert point_at(page, "curves", other) == "jobs 0-2\n12 ± 2 at epoch 20, mean of 3\nx=1"
+    expect(page.locator("tr[aria-selected=true] td").last).to_have_text("0-2")
+    page.get_by_role("button", name="Each job").click()
+    assert column(page, "acc") == ["34", "32", "30", "14", "12", "10"]
+
+
+def test_numbers_in_text_sort_and_plot_as_numbers(show):
+    rates = ["0", "1e-5", "0.0001", "1e-2"]
+    line = ["echo", "{index}", "{lr}"]
+    run("--dir=d", f"--grid=lr={','.join(rates[::-1])}", r"--metric=acc=^\d", "--", *line)
+    command("report", "d", "--html=a.html", "--minimize=acc")
+    page = show()
+    page.get_by_role("button", name="lr").click()
+    assert column(page, "lr") == rates
+    high, middle, low = (min(painted(page, "settings", c))[0] for c in (FIRST, SECOND, THIRD))
+    assert abs((high - middle) - 2 * (middle - low)) <= 3
 
 
 def test_text_stays_text(show):

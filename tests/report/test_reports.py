@@ -97,6 +97,8 @@ def test_a_notebook_gets_the_same_page_in_a_frame():
         ({"metric": "loss"}, ValueError, "metric and mode go together"),
         ({"metric": "f1", "mode": "max"}, ValueError, 'named "f1"; there is only: train.loss'),
         ({"configs": [{}]}, ValueError, "a dict for each of the 2 members"),
+        ({"over": "seed"}, ValueError, 'setting named "seed", which configs= can add; .*: lr'),
+        ({"over": False}, TypeError, "over must be a setting's name"),
         ({"html": "absent/a.html"}, OSError, "cannot write .*absent/a.html"),
     ],
 )
@@ -108,6 +110,7 @@ def test_a_bad_argument_is_named(options, error, message):
 def test_results_steps_and_nested_settings_of_functions():
     def train(config):
         covey.job().report({"note": "fine", "classes": [1, math.nan], "t": 0.5}, step=100)
+        covey.job().report({"epoch": 2}, step=100)
         return {"rmse": torch.tensor(config["net"]["width"] / 2), "weights": torch.ones(3)}
 
     items = [{"net": {"width": width, "act": nn.ReLU}, "net.width": "x"} for width in (3, 1)]
@@ -115,9 +118,10 @@ def test_results_steps_and_nested_settings_of_functions():
     made = json.loads(command("report", "--json", "d").stdout)
     assert made["ranking"] == {"metric": "result.rmse", "mode": "min", "at": "last"}
     best = made["members"][0]
+    assert best["metrics"].pop("epoch") == 2
     assert best["metrics"] == {"note": "fine", "classes": [1, None], "t": 0.5, "result.rmse": 0.5}
     assert best["config"] == {"net.width": 1, "net.act": "ReLU", "net.width'": "x"}
-    assert best["curves"] == {"t": [[100, 0.5]]}
+    assert best["curves"] == {"t": [[100, 0.5]], "epoch": [[100, 2]]}
 
 
 def test_names_past_the_limit_are_left_out_with_a_notice():
@@ -145,3 +149,60 @@ def test_nested_results_are_columns_and_an_odd_one_still_arrives():
     assert results[1] == (1, 2)
     members = json.loads(command("report", "--json", "d").stdout)["members"]
     assert [member["metrics"] for member in members] == [{"result.val.acc": 0.5}, {}]
+
+
+def test_a_history_is_grouped_over_a_seed_in_its_configs_or_the_members_own():
+    torch.manual_seed(0)
+    models = [nn.Linear(4, 4) for _ in range(6)]
+    optimizers = [torch.optim.SGD(m.parameters(), (0.01, 1)[i // 3]) for i, m in enumerate(models)]
+    fleet = covey.Fleet(models, optimizers, nn.CrossEntropyLoss(), seed=covey.each([0, 1, 2] * 2))
+    history = fleet.fit(DATA, epochs=2)
+    configs = [{"trainer": {"seed": i % 3}} for i in range(6)]
+    assert (
+        exported(history)["groups"] == exported(history, configs=configs, over=[])["groups"] == []
+    )
+    best, _ = exported(history, configs=configs, tensorboard="tb")["groups"]
+    assert exported(history, over="seed")["groups"][0] == best
+    assert exported(history, configs=configs, over=["seed"])["over"] == ["trainer.seed"]
+    std, mean = torch.std_mean(history.loss[:, 3:].double(), 1)
+    expected = torch.stack([torch.tensor([1, 2]), mean, std, torch.tensor([3, 3])], 1)
+    curve = torch.tensor(best["curves"]["train.loss"], dtype=torch.float64)
+    torch.testing.assert_close(curve, expected, rtol=1e-12, atol=0)
+    events = EventAccumulator("tb/group-1_lr=1").Reload()
+    for tag, values in zip(("", "/std", "/count"), expected.T[1:].float(), strict=True):
+        assert [event.value for event in events.Scalars(f"train.loss{tag}")] == values.tolist()
+
+
+def test_pbts_members_are_no_repeats():
+    policy = covey.PBT({"lr": covey.choice([0.1, 1])}, metric="loss", mode="min")
+    history = fleet_of(0.1, 0.1, 1, 1).fit(DATA, epochs=3, policy=policy)
+    configs = [{"seed": i % 2} for i in range(4)]
+    assert exported(history, configs=configs)["groups"] == []
+    with pytest.raises(ValueError, match="under PBT, members copy each other's weights"):
+        history.report(configs=configs, over="seed")
+
+
+@pytest.mark.slow
+def test_the_results_of_map_report_what_their_folder_does():
+    def train(config):
+        seed, config["out"] = config.pop("seed"), str(covey.job().dir)
+        for epoch in (2, 4):
+            covey.job().report({"epoch": epoch, "val_loss": f"{config['lr'] * epoch + seed:e}"})
+        assert (config["lr"], seed) != (1, 1), "it broke"
+        return {"size": seed}
+
+    policy = covey.EarlyStopping(patience=5, metric="epoch")
+    results = covey.map(
+        train, covey.grid(lr=[1, 2], seed=[0, 1]), dir="d", errors="return", policy=policy
+    )
+    made = exported(pickle.loads(pickle.dumps(results)), metric="val_loss", mode="min")
+    stored = json.loads(command("report", "--json", "d", "--minimize=val_loss").stdout)
+    assert made["groups"] == stored["groups"]
+    best = made["groups"][0]
+    assert (best["members"], best["config"]) == ([2, 3], {"lr": 2})
+    assert best["curves"]["val_loss"] == [[2, 4.5, 0.5**0.5, 2], [4, 8.5, 0.5**0.5, 2]]
+    assert best["metrics"]["result.size"]["mean"] == 0.5
+    assert made["members"][0]["metrics"]["val_loss"] == "4.000000e+00"
+    assert exported(results)["ranking"] == {"metric": "epoch", "mode": "min", "at": "best"}
+    assert "job 1 failed: AssertionError: it broke" in results.report(over=[])
+    assert covey.map(train, []).report().startswith("0 jobs")

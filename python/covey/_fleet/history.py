@@ -2,8 +2,6 @@
 
 import html
 import json
-import os
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey._base import labels, wire
-from covey._base.libcovey import built_file
+from covey._base import labels, report_command, wire
+from covey._base.report_command import File, Names
 from covey._search import lineage
 from covey._search.lineage import Copy, Values
 from covey._search.policies import Mode
 
-File = str | os.PathLike[str]
+Configs = Sequence[Mapping[str, Any]]
 
 
 def _no_steps() -> Tensor:
@@ -56,6 +54,7 @@ class History:
     steps: Tensor = field(default_factory=_no_steps)
     _counts_steps: bool = field(default=False, repr=False)  # in its report, in place of epochs
     _ranked_at: Sequence[int] = field(default=(), repr=False)  # the steps of the policy's rows
+    _seeds: Sequence[int] = field(default=(), repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One that an earlier release pickled has only the loss, and no steps."""
@@ -72,9 +71,10 @@ class History:
         csv: File | None = None,
         json: File | None = None,
         tensorboard: File | None = None,
-        configs: Sequence[Mapping[str, Any]] | None = None,
+        configs: Configs | None = None,
         metric: str | None = None,
         mode: Mode | None = None,
+        over: Names | None = None,
     ) -> str:
         """Gives the leaderboard as text, and writes the files that `covey report` would.
 
@@ -84,20 +84,19 @@ class History:
             configs: for each member, settings that its optimizer does not show, such as a width.
             metric, mode: what ranks the members, and whether "min" or "max" is best. By default
                 the policy's, or else the validation's accuracy, or else the loss.
+            over: a setting, or several. Members that differ only in these form a group, which is
+                ranked by its mean. By default any named seed or fold; `[]` for no groups.
         """
-        if (metric is None) != (mode is None) or mode not in (None, "min", "max"):
-            raise ValueError('metric and mode go together, and mode is "min" or "max"')
+        names, given = report_command.names_in(over), _checked(self, configs)
         files = {"html": html, "csv": csv, "json": json, "tensorboard": tensorboard}
-        flags = [
-            f"--{kind}={os.path.abspath(path)}" for kind, path in files.items() if path is not None
-        ]
-        if metric is not None:
-            flags.append(f"--{mode}imize={_column(self, metric)}")
-        return _run(self, configs, flags).rstrip("\n")
+        flags = report_command.flags_for(files, metric and _column(self, metric), mode, names)
+        if names and "seed" in names:
+            given = _with_seeds(self, given)
+        return report_command.run(_describe(self, given), flags).rstrip("\n")
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's style and script cannot reach the notebook."""
-        page = html.escape(_run(self, None, ["--html"]))
+        page = html.escape(report_command.run(_describe(self, _checked(self, None)), ["--html"]))
         style = "width: 100%; height: 720px; border: 0; resize: vertical"
         frame = f'<iframe sandbox="allow-scripts" title="Fleet" style="{style}"'
         return f'{frame} srcdoc="{page}"></iframe>'
@@ -110,11 +109,29 @@ def _column(history: History, metric: str) -> str:
     return f"train.{metric}" if metric in history.training else metric
 
 
-def _settings(history: History, configs: Sequence[Mapping[str, Any]] | None) -> list[str]:
+def _with_seeds(history: History, given: Configs) -> Configs:
+    """Adds the seeds that `covey.each` gave the members, unless the configs have their own."""
+    if len(set(history._seeds)) < 2 or any(map(_has_seed, given)):
+        return given
+    return [{**own, "seed": seed} for own, seed in zip(given, history._seeds, strict=True)]
+
+
+def _has_seed(config: Mapping[str, Any]) -> bool:
+    return any(
+        str(key).split(".")[-1] == "seed" or (isinstance(value, Mapping) and _has_seed(value))
+        for key, value in config.items()
+    )
+
+
+def _checked(history: History, configs: Configs | None) -> Configs:
     count = len(history.configs)
     given = [{}] * count if configs is None else list(configs)
     if len(given) != count or not all(isinstance(own, Mapping) for own in given):
         raise ValueError(f"configs must hold a dict for each of the {count} members")
+    return given
+
+
+def _settings(history: History, given: Configs) -> list[str]:
     varied = history._origins[0].keys() if history._origins else ()
     return [
         json.dumps(labels.plain({**known, **own, **{key: known[key] for key in varied}}))
@@ -122,14 +139,13 @@ def _settings(history: History, configs: Sequence[Mapping[str, Any]] | None) -> 
     ]
 
 
-def _describe(history: History, configs: Sequence[Mapping[str, Any]] | None) -> Iterator[bytes]:
+def _describe(history: History, configs: Configs) -> Iterator[bytes]:
     """The messages that `covey --report` reads."""
     tables = {"train.loss": history.loss} if "loss" in history.training else {}
     tables |= {f"train.{name}": t for name, t in history.training.items() if t.dim() == 2}
     tables |= {f"validation.{name}": table for name, table in history.validation.items()}
     curves = {name: t.detach().to("cpu", torch.float64).T.numpy() for name, t in tables.items()}
-    if history._counts_steps:
-        yield wire.message("steps")
+    yield wire.message("member", "step" if history._counts_steps else "epoch")
     for member, settings in enumerate(_settings(history, configs)):
         before = history._epochs_before[member] if history._epochs_before else 0
         stop = history.stopped.get(member)
@@ -142,20 +158,7 @@ def _describe(history: History, configs: Sequence[Mapping[str, Any]] | None) -> 
     for copy in history.lineage:
         values = json.dumps(labels.plain(copy.config))
         step = history._ranked_at[copy.step - 1] if history._counts_steps else copy.step
-        yield wire.message("copy", copy.member, copy.donor or 0, step, values)
+        yield wire.message("copy", copy.member, copy.donor or 0, step, step, values)
     if history._ranking:
         policy, metric, mode = history._ranking
         yield wire.message("policy", policy, _column(history, metric), mode == "max")
-
-
-def _run(history: History, configs: Sequence[Mapping[str, Any]] | None, flags: list[str]) -> str:
-    done = subprocess.run(
-        [built_file("covey"), "--report", *flags],
-        input=b"".join(_describe(history, configs)),
-        capture_output=True,
-    )
-    if done.returncode or not done.stdout:
-        problem = wire.text(done.stderr).strip().removeprefix("covey: ")
-        kind = OSError if problem.startswith("cannot write") else ValueError
-        raise kind(problem or f"the report ended with status {done.returncode}")
-    return wire.text(done.stdout)

@@ -175,6 +175,7 @@ class Rows:
             training=training,
             steps=torch.from_numpy(steps),
             _counts_steps=self._length.counts_steps,
+            _seeds=[member.seed for member in members],
         )
         return self._with_policy(history, population) if population else history
 

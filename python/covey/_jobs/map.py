@@ -21,7 +21,7 @@ from covey._jobs.pickling.tensor_buffers import Arena
 from covey._jobs.process.context import Context
 from covey._jobs.process.server import current_server
 from covey._jobs.results import (
-    Failure,
+    NOT_RUN,
     JobsFailed,
     Results,
     Stopped,
@@ -38,7 +38,6 @@ from covey._search.policies import PBT, Policy, check_policy, space_of
 T = TypeVar("T")
 
 _BATCH = 256
-_NOT_RUN = Failure("not run: the run was stopped")
 
 
 def map(
@@ -158,9 +157,11 @@ class MapCall:
     ) -> None:
         self.folder = folder
         self._space = space_of(policy)
-        self.results = Results([_NOT_RUN] * len(configs))
+        self.results = Results([NOT_RUN] * len(configs))
         self.results.configs = configs
         self.results.reports = [[] for _ in configs]
+        if policy:
+            self.results._ranking = policy._options()["policy"], policy.metric, policy.mode
         self.failed: set[int] = set()
         self._ended = 0
         self._running: set[int] = set()

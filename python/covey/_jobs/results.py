@@ -2,14 +2,16 @@
 
 import json
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from covey._base import wire
+from covey._base import labels, report_command, wire
+from covey._base.report_command import File, Names
 from covey._base.text import escape_directions
 from covey._search import lineage
 from covey._search.lineage import Copy, Values
+from covey._search.policies import Mode
 
 _FAILURES_LISTED = 10
 _LOG_LINES = 20
@@ -26,6 +28,9 @@ class Results(list[Any]):
     Under PBT, `configs` has the values that the jobs ended with, and `lineage` who copied whom.
     """
 
+    # The policy's name, metric and mode, since the policy itself may not pickle.
+    _ranking: tuple[str, str, Mode] | None = None
+
     def __init__(self, values: Iterable[Any] = ()) -> None:
         super().__init__(values)
         self.configs: list[Any] = []
@@ -36,6 +41,60 @@ class Results(list[Any]):
     def schedule(self, index: int) -> list[tuple[int, Values]]:
         """Under PBT, each set of values that this job's weights trained with, from which step."""
         return lineage.schedule(self.lineage, self._origins or [{}] * len(self), index)
+
+    def report(
+        self,
+        html: File | None = None,
+        *,
+        csv: File | None = None,
+        json: File | None = None,
+        tensorboard: File | None = None,
+        metric: str | None = None,
+        mode: Mode | None = None,
+        over: Names | None = None,
+    ) -> str:
+        """Gives the leaderboard as text, and writes the files that `covey report` would. It needs
+        no folder, and so lacks the jobs' times, devices and logs.
+
+        Args:
+            html, csv, json: files to write.
+            tensorboard: a folder for event files.
+            metric, mode: what ranks the jobs, and whether "min" or "max" is best. By default the
+                policy's, or else a guess from the names.
+            over: a setting, or several. Jobs that differ only in these form a group, which is
+                ranked by its mean. By default any named seed or fold; `[]` for no groups.
+        """
+        files = {"html": html, "csv": csv, "json": json, "tensorboard": tensorboard}
+        flags = report_command.flags_for(files, metric, mode, report_command.names_in(over))
+        return report_command.run(_describe(self), flags).rstrip("\n")
+
+
+def _describe(results: Results) -> Iterator[bytes]:
+    """The messages that `covey --report` reads."""
+    if not len(results) == len(results.configs) == len(results.reports):
+        raise ValueError("a report needs the results as map gave them, one for each config")
+    yield wire.message("job", "step")
+    for result, config, reports in zip(results, results.configs, results.reports, strict=True):
+        state, message, summary = "stopped", "", ""
+        if isinstance(result, Failure):
+            state, message = "interrupted" if result == NOT_RUN else "failed", result.message
+        elif not isinstance(result, Stopped):
+            state, summary = "done", labels.summarize(result)
+        label, settings = labels.describe(config)
+        yield wire.message("job", state, label, message, settings, summary, *map(_packed, reports))
+    for copy in results.lineage:
+        donor = -1 if copy.donor is None else copy.donor
+        values = json.dumps(labels.plain(copy.config))
+        yield wire.message("copy", copy.member, donor, copy.step, copy.donor_step, values)
+    if results._ranking:
+        policy, metric, mode = results._ranking
+        yield wire.message("policy", policy, metric, mode == "max")
+
+
+def _packed(report: Report) -> bytes:
+    return wire.pack(
+        *(part for name, value in report.items() for part in (name, json.dumps(value)))
+    )
 
 
 def read_report(step: bytes, metrics: bytes) -> Report:
@@ -56,6 +115,9 @@ class Failure:
 
     def __str__(self) -> str:
         return escape_directions(self.message)
+
+
+NOT_RUN = Failure("not run: the run was stopped")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 // An axis has at(value), from 0 to 1, and ticks(count), a list of [place, label].
 
+const sortedNumbers = (values) => Float64Array.from(values.filter(isNumber)).sort();
+
 function extent(values) {
   let [low, high] = [Infinity, -Infinity];
   for (const value of values) {
@@ -28,6 +30,10 @@ function logTicks(low, high, count) {
     .filter((value) => Math.log10(value) >= low && Math.log10(value) <= high);
 }
 
+function tickLabel(value) {
+  return value && (Math.abs(value) >= 1e7 || Math.abs(value) < 1e-4) ? value.toExponential() : `${value}`;
+}
+
 function numberAxis([least, most], { isLog = false, isWhole = false } = {}) {
   const scaled = isLog ? Math.log10 : (value) => value;
   const margin = (scaled(most) / 25 - scaled(least) / 25) || Math.abs(scaled(most)) / 10 || 1;
@@ -39,8 +45,7 @@ function numberAxis([least, most], { isLog = false, isWhole = false } = {}) {
     ticks(count) {
       let values = isLog ? logTicks(low, high, count) : evenTicks(low, high, count);
       if (isLog && values.length < 2) values = evenTicks(10 ** low, 10 ** high, count);
-      const label = (value) => (Math.abs(value) >= 1e7 || Math.abs(value) < 1e-4 ? value.toExponential() : value);
-      return values.map((value) => [(scaled(value) - low) / (high - low), `${value && label(value)}`]);
+      return values.map((value) => [(scaled(value) - low) / (high - low), tickLabel(value)]);
     },
   };
 }

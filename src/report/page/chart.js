@@ -1,4 +1,4 @@
-// A chart has two canvases, so that choosing a member redraws only that member.
+// A chart has two canvases, so that choosing an entry redraws only that entry.
 //
 // `plot` has: title; xName; height; axes(isLog), which gives [x, y]; draw(pen, x, y) for all that are
 // shown; highlight(pen, x, y) for the selected; and spots(x, y, visit), which calls
@@ -37,6 +37,11 @@ function stroke(pen, colourName, width, trace) {
 function segment(pen, x0, y0, x1, y1) {
   pen.moveTo(x0, y0);
   pen.lineTo(x1, y1);
+}
+
+function dot(pen, left, top, radius) {
+  pen.beginPath();
+  pen.arc(left, top, radius, 0, 2 * Math.PI);
 }
 
 // Gives the functions from values to pixels.
@@ -105,7 +110,7 @@ function chart(plot) {
   overlay.onmouseleave = (event) => showTip(event, "");
   overlay.onclick = (event) => {
     const { member } = nearestSpot(plot, scales, event);
-    if (member) change("selected", member);
+    if (member && entryOf(member)) change("selected", entryOf(member));
   };
   listeners.shown.push(redraw);
   listeners.selected.push(highlight);

@@ -1,6 +1,6 @@
 # Makes page_text.c, which holds page.html with its style and scripts in place. The scripts share one
 # scope, in this order.
-set(page_scripts study elements axes chart leaderboard scores lineage timeline main)
+set(page_scripts study elements axes chart leaderboard curves settings lineage timeline main)
 file(GLOB page_files ${CMAKE_CURRENT_LIST_DIR}/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page_files})
 

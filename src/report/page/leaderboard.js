@@ -1,35 +1,59 @@
 const PAGE_LENGTH = 20;
 
-// A field is a column of the table. Those that no member has are left out.
+const stateField = {
+  name: "state",
+  of: (entry) => entry.state,
+  classOf: (entry) => (entry.state.includes("failed") ? "failed" : ""),
+};
+
+const memberFields = () => [
+  { name: study.noun, of: (member) => member.id },
+  stateField,
+  { name: study.scoreAxis, of: (member) => member.step },
+  { name: "time", of: (member) => member.seconds, write: (member) => duration(member.seconds) },
+];
+
+const groupFields = () => [
+  {
+    name: "count",
+    of: (group) => group.counted,
+    write: (group) => group.count,
+    classOf: (group) => (group.counted < group.ids.length ? "failed" : ""),
+  },
+  stateField,
+  { name: study.scoreAxis, of: (group) => group.step, write: (group) => group.steps },
+];
+
+// A field is a column of the table. Those that no entry has are left out.
 function leaderboardFields() {
   const fields = [
-    { name: "rank", of: (member) => member.rank },
-    { name: study.noun, of: (member) => member.id },
-    { name: "state", of: (member) => member.state, classOf: (state) => (state === "failed" ? state : "") },
-    { name: study.stepNoun, of: (member) => member.step },
-    { name: "time", of: (member) => member.seconds, write: duration },
+    { name: "rank", of: (entry) => entry.rank },
+    ...(isGrouped ? groupFields() : memberFields()),
     ...columns.map((column, i) => ({
       ...column,
-      of: (member) => member.values[i],
+      of: (entry) => entry.values[i],
+      write: (entry) => shownValue(entry, i),
       classOf: () => (i === 0 && study.isScored ? "score" : ""),
     })),
   ];
-  if (!columns.some((column) => column.isSetting)) {
+  if (isGrouped) {
+    fields.push({ name: `${study.noun}s`, of: (group) => group.ids[0], write: (group) => group.list });
+  } else if (!columns.some((column) => column.isSetting)) {
     fields.push({ name: "what", of: (member) => member.label || null });
   }
   return fields
-    .filter((field) => members.some((member) => field.of(member) !== null))
+    .filter((field) => entries.some((entry) => field.of(entry) !== null))
     .map((field) => ({
-      write: written,
+      write: (entry) => written(field.of(entry)),
       classOf: () => "",
-      alignment: members.some((member) => isNumber(field.of(member))) ? "number" : "",
+      alignment: entries.some((entry) => isNumber(asNumber(field.of(entry)))) ? "number" : "",
       ...field,
     }));
 }
 
 // In either direction, numbers come before text such as NaN, and what is missing comes last.
 function sortedBy(field, sign) {
-  const kind = (value) => (value === null ? 2 : isNumber(value) ? 0 : 1);
+  const kind = (value) => (value === null ? 2 : isNumber(asNumber(value)) ? 0 : 1);
   return [...view.shown].sort((first, second) => {
     const [a, b] = [field.of(first), field.of(second)];
     return kind(a) - kind(b) || sign * compareValues(a, b);
@@ -38,27 +62,31 @@ function sortedBy(field, sign) {
 
 function matching(query) {
   const words = query.toLowerCase().split(/\s+/);
-  return members.filter((member) => {
-    const text = `${nameOf(member)} ${member.state} ${settingsOf(member)} ${member.label}`.toLowerCase();
+  return entries.filter((entry) => {
+    const text = `${nameOf(entry)} ${entry.state} ${settingsOf(entry)} ${entry.label}`.toLowerCase();
     return words.every((word) => text.includes(word));
   });
 }
 
-function leaderboardRow(member, fields) {
-  const cells = fields.map((field) => {
-    const [value, text] = [field.of(member), field.write(field.of(member))];
-    const className = `${field.alignment} ${field.classOf(value)}`;
-    return element("td", { className, title: value === null ? "" : value }, text);
-  });
-  if (leaders.includes(member)) cells[0].prepend(swatch(`top-${leaders.indexOf(member)}`));
-  const row = element("tr", { onclick: () => change("selected", member) }, ...cells);
-  row.setAttribute("aria-selected", member === view.selected);
+function leaderboardCell(entry, field) {
+  const [value, text] = [field.of(entry), field.write(entry)];
+  const className = `${field.alignment} ${field.classOf(entry)}`;
+  const title = entry.isGroup && !field.isSetting ? text : value ?? "";
+  const [mean, spread] = entry.isGroup && !field.isSetting ? text.split(/(?= \u00b1)/) : [text];
+  return element("td", { className, title }, mean, spread ? element("span", { className: "spread" }, spread) : "");
+}
+
+function leaderboardRow(entry, fields) {
+  const cells = fields.map((field) => leaderboardCell(entry, field));
+  if (leaders.includes(entry)) cells[0].prepend(swatch(leaderColour(entry)));
+  const row = element("tr", { onclick: () => change("selected", entry) }, ...cells);
+  row.setAttribute("aria-selected", entry === view.selected);
   return row;
 }
 
 function addLeaderboard() {
   const fields = leaderboardFields();
-  let [key, sign, page, rows] = [fields[0], 1, 0, members];
+  let [key, sign, page, rows] = [fields[0], 1, 0, entries];
   const body = element("tbody", {});
   const count = element("span", {});
   const [previous, next] = [["Previous", -1], ["Next", 1]].map(([label, stride]) =>
@@ -75,7 +103,7 @@ function addLeaderboard() {
   function turnTo(wanted) {
     page = wanted;
     const [first, end] = [page * PAGE_LENGTH, Math.min((page + 1) * PAGE_LENGTH, rows.length)];
-    body.replaceChildren(...rows.slice(first, end).map((member) => leaderboardRow(member, fields)));
+    body.replaceChildren(...rows.slice(first, end).map((entry) => leaderboardRow(entry, fields)));
     count.textContent = rows.length ? `${first + 1}\u2013${end} of ${rows.length}` : "No match";
     previous.disabled = page === 0;
     next.disabled = end === rows.length;

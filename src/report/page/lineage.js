@@ -51,7 +51,7 @@ function lineagePlot() {
     highlight(pen, x, y) {
       const ancestry = ancestryOf(view.selected).filter((copy) => memberById.has(copy.donor));
       pen.lineJoin = "round";
-      stroke(pen, leaders.includes(view.selected) ? leaderColour(view.selected) : "ink", 3, () => {
+      stroke(pen, leaderColour(view.selected), 3, () => {
         pen.moveTo(x(start), y(ancestry.length ? ancestry[0].donor : view.selected.id));
         for (const copy of ancestry) {
           pen.lineTo(x(copy.donorStep), y(copy.donor));

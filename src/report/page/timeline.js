@@ -91,7 +91,7 @@ function timelinePlot(bars) {
     draw(pen, x, y) {
       const shown = new Set(view.shown);
       for (const bar of bars) {
-        pen.globalAlpha = shown.has(bar.member) ? 1 : 0.15;
+        pen.globalAlpha = shown.has(entryOf(bar.member)) ? 1 : 0.15;
         pen.fillStyle = colour(STATE_COLOURS.get(bar.state) || "crowd");
         pen.fillRect(...box(bar, x, y));
       }
@@ -100,7 +100,7 @@ function timelinePlot(bars) {
       stroke(pen, "ink", 1, () => pauses.forEach((time) => segment(pen, x(time), y(0), x(time), y(rows))));
     },
     highlight(pen, x, y) {
-      const own = bars.filter((bar) => bar.member === view.selected);
+      const own = bars.filter((bar) => entryOf(bar.member) === view.selected);
       stroke(pen, "ink", 2, () => own.forEach((bar) => pen.rect(...box(bar, x, y))));
     },
     spots(x, y, visit) {
