@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import covey
+from covey._guards.snapshot import Snapshot
 from parity import flat, labelled, make_fleet, perceptron
 
 
@@ -224,3 +225,34 @@ def test_a_policy_says_so_if_every_score_is_nan():
     with pytest.warns(UserWarning, match="every member's loss is NaN") as said:
         fleet.fit([(rows, rows)], epochs=3, validation=[(rows, rows * torch.nan)], policy=policy)
     assert len(said) == 1
+
+
+def test_a_stop_does_not_make_covey_look_at_the_other_members_again(count_calls):
+    _, fit, _, _, optimizers = overfitting()
+    optimizers[0].param_groups[0]["lr"] = 0
+    counted = count_calls(snapshots=(Snapshot, "_finish"))
+    assert len(set(fit(40).stopped.values())) > 1
+    with_stops, _ = counted.pop("snapshots"), overfitting()[1](1)
+    assert with_stops == counted["snapshots"] > 0
+
+
+def test_the_others_see_what_restoring_a_stopped_member_changes():
+    def losses(engine):
+        def forward(model, batch):
+            return model(batch[0]) * settings.gain, batch[1]
+
+        torch.manual_seed(0)
+        settings, models = SimpleNamespace(gain=1.0), [perceptron() for _ in range(2)]
+        models[0].register_load_state_dict_post_hook(lambda *_: setattr(settings, "gain", 3.0))
+        optimizers = [
+            torch.optim.SGD(m.parameters(), lr) for m, lr in zip(models, [0, 0.1], strict=True)
+        ]
+        fleet = covey.Fleet(
+            models, optimizers, torch.nn.CrossEntropyLoss(), forward=forward, engine=engine
+        )
+        data, policy = labelled(), covey.EarlyStopping(patience=1)
+        history = fleet.fit(data, epochs=3, validation=data, policy=policy)
+        assert (history.stopped[0], fleet.engines) == (2, [engine] * 2)
+        return history.loss[:, 1], history.validation["loss"][:, 1]
+
+    torch.testing.assert_close(losses("native"), losses("loop"))

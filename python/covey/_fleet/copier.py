@@ -144,8 +144,9 @@ class BestStates:
                 state = self.states[position] = copy_of(member.state(member.parts), "cpu")
                 self._stocks[position] = state, member.stock_in(state)
 
-    def restore(self, copier: Copier, positions: Collection[int]) -> None:
-        pairs = self._pairs(copier, positions)
+    def restore(self, copier: Copier, positions: Collection[int]) -> bool:
+        """Gives whether it has called a `load_state_dict`, which may be the user's code."""
+        pairs, has_loaded = self._pairs(copier, positions), False
         copy_all((own.tensors, best.tensors) for own, best in pairs.values())
         for position in positions:
             member, state = copier.inventories[position], self.states[position]
@@ -154,6 +155,8 @@ class BestStates:
                 copy_options(own.groups, best.groups)
             if parts := member.rest if position in pairs else member.parts:
                 take_over(parts, copy_of({name: state[name] for name in parts}))
+                has_loaded = True
+        return has_loaded
 
     def forget_addresses(self) -> None:
         self._stocks.clear()

@@ -151,10 +151,9 @@ class Fit:
         """Takes stopped members out of the call. False if none is left."""
         active = self._population.active() if self._population else self._active
         if active and len(active) < len(self._active):
-            self._routing.retire()
-            self._routing = training_routing(self._session, active)
+            self._routing.narrow_to(active)
             if self._validation is not None:
-                self._validation = self._validation.only_for(active)
+                self._validation.narrow_to(active)
             self._active, self._index = active, MemberIndex(active)
             self._scheduled = [member for member in active if member.scheduler is not None]
             self._regroup()
@@ -269,8 +268,10 @@ class Fit:
             self._count_epoch(ended)
             pace.end_row(sums, closes_all=is_ranked)
             self._pass_scores(scores, is_ranked)
-            if population and is_ranked:
-                population.end_row(active, scores)
+            if population and is_ranked and population.end_row(active, scores):
+                self._routing.close()
+                if self._validation is not None:
+                    self._validation.renew()
         if results.has_steps:
             self._rows.add(active, losses, training, held_out, is_ranked)
         return results.has_steps
@@ -302,5 +303,5 @@ class Fit:
             self._regroup()
         self._pace.follow_data()
         if self._validation is not None:
-            self._validation = self._validation.renewed()
+            self._validation.renew()
         return _is_true(answer)

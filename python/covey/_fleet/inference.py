@@ -20,15 +20,18 @@ class Inference:
         self, session: Session, members: Sequence[Member], call_data: CallData, purpose: Purpose
     ) -> None:
         self.members, self.call_data = members, call_data
-        self.session, self._purpose = session, purpose
-        self._routing, self._mode = Routing(session, members, purpose), session.eval_mode(members)
-        self.runs_user_code = call_data.rereads or self._mode.runs_user_code
+        self.session, self._routing = session, Routing(session, members, purpose)
+        self._find_mode()
+
+    def _find_mode(self) -> None:
+        self._mode = self.session.eval_mode(self._routing.members)
+        self.runs_user_code = self.call_data.rereads or self._mode.runs_user_code
         self._has_new_mode = True
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         if not self._has_new_mode:  # a step, a scheduler or a loader may have added modules
-            self._mode = self.session.eval_mode(self.members)
+            self._mode = self.session.eval_mode(self._routing.members)
             self.runs_user_code |= self._mode.runs_user_code
         self._has_new_mode = False
         with self._mode, GradMode(False):
@@ -48,15 +51,14 @@ class Inference:
     def follow_options(self) -> None:
         self._routing.follow_options()
 
-    def renewed(self) -> "Inference":
+    def renew(self) -> None:
         """For models that may have gained or lost modules."""
         self.close()
-        return Inference(self.session, self.members, self.call_data, self._purpose)
+        self._find_mode()
 
-    def only_for(self, members: Sequence[Member]) -> "Inference":
-        self._routing.retire()
-        call_data = self.call_data.only_for(set(members))
-        return Inference(self.session, members, call_data, self._purpose)
+    def narrow_to(self, members: Sequence[Member]) -> None:
+        self._routing.narrow_to(members)
+        self.members, self.call_data = members, self.call_data.only_for(set(members))
 
     def routed(self) -> tuple[list[Round], Router]:
         """All rounds of the data, and the router that has given each its routes."""

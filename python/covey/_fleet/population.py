@@ -242,7 +242,8 @@ class Population:
         if all(map(math.isnan, row)) and not (earlier and all(map(math.isnan, earlier[-1]))):
             warn(f"every member's {self.metric} is NaN, which the policy cannot rank")
 
-    def end_row(self, active: Sequence[Member], scores: dict[str, Tensor]) -> None:
+    def end_row(self, active: Sequence[Member], scores: dict[str, Tensor]) -> bool:
+        """Gives whether the user's code may have run, to put a stopped member's best state back."""
         self.check_metric(scores)
         if self._reading:
             self._meet_rows(self._reading)
@@ -257,9 +258,10 @@ class Population:
         self._board.rank(row)
         if self.keeps_best and (improved := self._board.improved()):
             self._best.keep(self._copier, improved)
-        if ended := self._best.states.keys() & self.stopped:
-            self._best.restore(self._copier, ended)
-            self._best.drop(ended)
+        ended = self._best.states.keys() & self.stopped
+        has_loaded = bool(ended) and self._best.restore(self._copier, ended)
+        self._best.drop(ended)
+        return has_loaded
 
     def has_copies_to_make(self) -> bool:
         copies = self._record["copies"]

@@ -36,7 +36,7 @@ class Routing:
 
     def __init__(self, session: Session, members: Sequence[Member], purpose: Purpose) -> None:
         self._session, self._resources = session, session.resources
-        self._members, self._purpose = members, purpose
+        self.members, self._purpose = members, purpose  # the router's, though some may have stopped
         self._router: Router | None = None
         self._eager_rounds = 0  # the count when the guards were last known to hold
         self._ahead: tuple[ReadAhead, CallData] | None = None
@@ -49,7 +49,7 @@ class Routing:
         if self._router is not None and self._eager_rounds != self._resources.eager_rounds:
             self._check()
         if self._router is None:
-            self._router = self._session.router(self._members, self._purpose)
+            self._router = self._session.router(self.members, self._purpose)
             self._eager_rounds = self._resources.eager_rounds
         return self._router
 
@@ -79,6 +79,14 @@ class Routing:
         if self._router is not None:
             self._router.free_stacks()
         self.close()
+
+    def narrow_to(self, members: Sequence[Member]) -> None:
+        """For when the others have stopped. A native route does not depend on the other members,
+        so its router stays. The other engines' routes are chosen together."""
+        self._is_undisturbed = False  # since the latest pass had the others too
+        if any(member.ran.get(self._purpose, ())[:1] != ("native",) for member in self.members):
+            self.retire()
+            self.members = members
 
     def check_data(self, call_data: CallData) -> None:
         """Finds bad input now, where that takes no reading of the user's Dataset or iterable."""
