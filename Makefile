@@ -122,6 +122,7 @@ bench: setup
 	$(BIN)/python bench/jobs.py
 	$(BIN)/python bench/reports.py
 	$(BIN)/python bench/populations.py
+	$(BIN)/python bench/tabular.py
 	$(BIN)/python bench/sweep.py --json build/bench/sweep.json
 
 # It needs no network, so it takes the Python that is there.

@@ -32,6 +32,15 @@ def test_the_other_benchmarks_run(line, rows, run_main):
     assert len(re.findall(r"^\| .*\d%? \|$", run_main(FOLDER, line), re.MULTILINE)) == rows
 
 
+def test_the_tabular_benchmark_runs(run_main, monkeypatch):
+    pytest.importorskip("joblib", "1.5")
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # since each worker would import PyTorch
+    output = run_main(FOLDER, "tabular.py --rehearse --epochs 5")
+    accuracies = re.findall(r"^\| (?:covey|skorch) \| ([\d.]+) ", output, re.MULTILINE)
+    assert [float(own) > 50 for own in accuracies] == [True, True]
+    assert "covey (native)" in output
+
+
 def test_the_sweep_fails_at_a_cliff(run_main):
     with pytest.raises(SystemExit, match="slower than the loop on odd-mlp:3x7"):
         run_main(FOLDER, "sweep.py odd-mlp:3x7 --seconds 0.01 --repeats 1 --least inf")

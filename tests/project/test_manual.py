@@ -99,6 +99,13 @@ def test_coming_from_other_tools(follow):
     assert names["losses"].max() < 0.5
 
 
+@pytest.mark.slow
+def test_the_estimators(follow):
+    names = follow("sklearn")
+    assert names["search"].score(names["X_test"], names["y_test"]) > 0.9
+    assert names["alcohol"].engines_.tolist() == [["native"] * 3] * 4
+
+
 def test_reports(follow):
     run("--dir=runs/a", "--grid=i=3,1,2", r"--metric=loss=\d", "--", "echo", "{i}")
     follow("reports", **recipes_names())

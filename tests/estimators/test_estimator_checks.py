@@ -1,0 +1,24 @@
+"""scikit-learn's own checks, with none that is expected to fail."""
+
+import pytest
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
+from torch import nn
+
+from covey.sklearn import FleetClassifier, FleetRegressor
+
+pytestmark = pytest.mark.slow
+OPTIONS = {"cv": 2, "lr": 0.1, "max_epochs": 12}
+ESTIMATORS = [FleetClassifier(nn.Linear, **OPTIONS), FleetRegressor(nn.Linear, **OPTIONS)]
+
+
+@parametrize_with_checks(ESTIMATORS)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_the_check_of_column_names(estimator):
+    check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
