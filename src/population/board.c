@@ -123,9 +123,25 @@ covey_status covey_board_post(covey_board *b, int member, double score, int64_t 
         c->best_cost = cost;
         c->best_step = c->step;
     }
+    /* In a synchronous population, not even a tie depends on who came first. */
     if (is_on_rung)
-        insert_entry(b, member, (entry){cost, b->serials++}, state);
+        insert_entry(b, member, (entry){cost, b->policy.is_synchronous ? member : b->serials++},
+                     state);
     return COVEY_OK;
+}
+
+int board_rungs_of(const covey_board *b, int member)
+{
+    return b->members[member].own.count;
+}
+
+int board_full_rungs(const covey_board *b)
+{
+    int full = b->rung_count;
+    for (int i = 0; i < b->member_count; i++)
+        if (b->members[i].activity != COVEY_HAS_FINISHED && b->members[i].own.count < full)
+            full = b->members[i].own.count;
+    return full;
 }
 
 static void rewind_to_age(covey_board *b, int member, int64_t age)

@@ -55,6 +55,8 @@ static bool has_quorum(const covey_board *b, int rung)
 {
     const covey_policy *p = &b->policy;
     int count = b->rungs[rung].count;
+    if (p->is_synchronous)
+        return count >= 2;
     if (p->kind == COVEY_PBT ? p->fraction * count + ROUNDING >= 1 : count >= p->reduction)
         return true;
     for (int i = 0; count >= 2 && i < b->member_count; i++) {

@@ -46,6 +46,7 @@ typedef struct covey_policy {
     int64_t every;
     int64_t grace, reduction; /* ASHA's */
     int64_t patience;         /* early stopping's */
+    bool is_synchronous;      /* PBT's: the caller has a member judged only on a full rung */
 } covey_policy;
 
 COVEY_API covey_status covey_policy_check(const covey_policy *policy);
@@ -81,6 +82,11 @@ void covey_board_judge(covey_verdict *verdict, covey_board *board, int member);
  * its later scores are ignored. After an error the board can only be destroyed. */
 COVEY_API covey_status covey_board_rank(covey_action *actions, int *donors, covey_board *board,
                                         const double *scores);
+
+/* How many rankings, or *rungs*, the member has a score for. */
+int board_rungs_of(const covey_board *board, int member);
+/* How many rungs have the score of every member that has not finished. */
+int board_full_rungs(const covey_board *board);
 
 /* The member has copied a state of this age. Its scores from greater ages no longer stand. */
 void board_adopt(covey_board *board, int member, int64_t age);

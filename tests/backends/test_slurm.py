@@ -88,6 +88,25 @@ def counting(_):
     return start, counter.weight.item()
 
 
+def test_synchronous_members_take_turns_in_one_allocation(caplog):
+    def train(config):
+        job, model = covey.job(), torch.nn.Linear(1, 1, bias=False)
+        model.weight.data.zero_()
+        for _ in range(job.resume({"model": model}), 3):
+            model.weight.data += config["x"]
+            job.report({"score": model.weight.item()}, state={"model": model})
+
+    policy = covey.PBT({"x": covey.uniform(0, 9)}, metric="score", mode="max", synchronous=True)
+    items, options = covey.grid(x=[1.0, 2.0, 3.0, 4.0]), {"policy": policy, "seed": 0}
+    results = covey.map(train, items, backend=covey.Slurm(1, cpus_per_task=2), dir="d", **options)
+    local = covey.map(train, items, max_jobs=4, **options)
+    assert (results.reports, results.lineage[:2]) == (local.reports, local.lineage[:2])
+    assert [copy.step for copy in results.lineage[:2]] == [1, 2]
+    assert [job["attempts"] for job in ps("d")] == [1] * 4
+    assert len({job["node"] for job in ps("d")}) == 1
+    assert "run again" not in caplog.text
+
+
 def pre_empt(_):
     cores = f"--cpus-per-task={local_slurm.CORES}"
     assert slurm("sbatch", "--partition=urgent", cores, "--wrap=true")

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from covey._base import nested
+
 _LONGEST_TEXT = 200
 _MOST_NAMES = 100
 
@@ -52,7 +54,7 @@ _REPR.maxother = _LONGEST_TEXT
 
 def describe(item: Any) -> tuple[str, str]:
     """The item as a one-line label, and as a JSON object."""
-    shown = plain(item)
+    shown = plain(nested.as_dicts(item))
     if isinstance(shown, dict):
         label = " ".join(f"{name}={value}" for name, value in shown.items())
     else:

@@ -37,6 +37,7 @@ class PolicySpec(Structure):
         ("maximizes", c_bool),
         ("fraction", c_double),
         *((name, c_int64) for name in ("every", "grace", "reduction", "patience")),
+        ("is_synchronous", c_bool),
     )
 
 

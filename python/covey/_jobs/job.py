@@ -5,6 +5,7 @@ import json
 import operator
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -96,6 +97,7 @@ class Job:
         `state`, such as `{"model": model, "optimizer": optimizer}`, is published for other jobs
         and for resuming, and PBT may load a better job's into it. A job that the policy stops
         gets a SystemExit at its next optimizer step or score, so one that has finished returns.
+        Under synchronous PBT it waits for the other jobs, or the job is paused in that way.
         """
         packed = _packed(metrics)
         if step is not None and not (hasattr(step, "__index__") and abs(step) < 2**63):
@@ -122,7 +124,7 @@ class Job:
         if not self._address:
             return 0
         with self._own_connection().lock, self._member.with_config(self.config):
-            return self._member.resume(state)
+            return self._member.resume(state, sys._getframe(1))
 
     @property
     def board(self) -> list[BoardRow]:

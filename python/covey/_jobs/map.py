@@ -1,7 +1,6 @@
 """covey.map."""
 
 import contextlib
-import copy
 import functools
 import itertools
 import json
@@ -10,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
-from covey._base import labels, libprivate, wire
+from covey._base import labels, libprivate, nested, wire
 from covey._base.interrupts import Interrupts
 from covey._base.progress import new_bar, shows_bar
 from covey._base.text import escaping_errors
@@ -126,10 +125,10 @@ def _check_members(items: list[Any]) -> None:
     if len(items) < 2:
         raise ValueError("PBT needs at least two items")
     for index, item in enumerate(items):
-        if not isinstance(item, dict):
+        if not (nested.is_mapping(item) or nested.has_attributes(item)):
             raise TypeError(
-                f"PBT changes a job's item, so that must be a dict, but items[{index}] is a "
-                f"{type(item).__name__}"
+                "PBT changes a job's item, so that must be a dict, a dataclass, a Namespace or an "
+                f"OmegaConf config, but items[{index}] is a {type(item).__name__}"
             )
 
 
@@ -209,7 +208,9 @@ class MapCall:
         self, run: Run, index: int, context: Pickled, fingerprints: Fingerprints
     ) -> bytes:
         item = self.results.configs[index]
-        sent = self._dump(item, f"items[{index}]", after=self._function)
+        # Two parts of an item may be one object, and PBT must vary only the one that it names.
+        own = nested.copy_for(item, self._space) if self._space else item
+        sent = self._dump(own, f"items[{index}]", after=self._function)
         pickles = context.data, self._function.data, sent.data
         key = work.key_of(item, sent, fingerprints) if self.folder else b"%d" % index
         mapped = work.pack_mapped(self._function, sent)
@@ -257,7 +258,7 @@ class MapCall:
         elif verb == "resumed":
             reports.clear()
             self._add_reports(index, wire.pairs(fields[0]))
-        elif verb == "requeued":
+        elif verb in ("requeued", "paused"):
             self._running.discard(index)
         elif verb == "skipped":
             self._add_reports(index, wire.pairs(fields[2]))
@@ -287,7 +288,8 @@ class MapCall:
         results, space = self.results, self._space
         if space:
             results._origins = [
-                {k: item[k] for k in space if k in item} for item in results.configs
+                {key: nested.read(item, key) for key in space if nested.path_to(item, key)}
+                for item in results.configs
             ]
         for packed in wire.unpack(copies):
             *numbers, changes = wire.unpack(packed)
@@ -297,8 +299,8 @@ class MapCall:
                 lineage.Copy(step, index, None if donor < 0 else donor, donor_step, config)
             )
             # The caller owns the original.
-            results.configs[index] = copy.copy(results.configs[index])
-            results.configs[index].update(config)
+            results.configs[index] = nested.copy_for(results.configs[index], config)
+            nested.update(results.configs[index], config)
 
     def _draw(self, run: Run, bar: Any) -> None:
         notes = [f"{len(self._running)} running"]

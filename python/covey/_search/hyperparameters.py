@@ -2,13 +2,15 @@
 
 import functools
 import inspect
+import itertools
 import types
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from covey._base import nested
 from covey._base.bytecode import is_library, names_in, own_classes
 from covey._search import lineage
 from covey._search.lineage import Values
@@ -17,12 +19,13 @@ from covey._search.space import Range
 from covey._search.states import Parts, is_optimizer, split_path
 
 _DRAWS, _DRAWS_APART = 200, 2**48
+_KEYS_LISTED = 40
 
 
 def _step_into(holder: Any, name: str) -> Any:
     if isinstance(holder, Mapping):
         return holder[name]
-    return holder[int(name)] if isinstance(holder, list | tuple) else getattr(holder, name)
+    return holder[int(name)] if nested.is_sequence(holder) else getattr(holder, name)
 
 
 class Attribute:
@@ -41,12 +44,14 @@ class Attribute:
         if isinstance(current := _step_into(holder, self._name), Tensor):
             with torch.no_grad():
                 current.fill_(value)
-        elif isinstance(holder, MutableMapping):
-            holder[self._name] = value
-        elif isinstance(holder, list):
-            holder[int(self._name)] = value
         else:
-            setattr(holder, self._name, value)
+            nested.put(holder, int(self._name) if nested.is_sequence(holder) else self._name, value)
+
+    def is_in_use(self) -> bool:
+        """False if a module of the user's only keeps it, as a note of how it was built."""
+        holder = self.holder()
+        is_users = isinstance(holder, nn.Module) and not _is_layer(holder)
+        return not is_users or self._name in _names_in_use(type(holder))
 
     def obstacle(self, bounds: Range) -> str | None:
         try:
@@ -122,19 +127,23 @@ def _attributes_holding(value: float, parts: Parts) -> Iterator[Attribute]:
                     yield Attribute(module, name)
 
 
+class Batching(dict[str, Any]):
+    """The config of a fleet's member."""
+
+
 class Hyperparameters:
     """The hyperparameters of one member, by their keys in PBT's space.
 
-    `config` is a job's item, and holds the keys that name nothing in the parts. `earlier` has the
-    hyperparameters of the parts that the job gave before. `known` keeps what each key names, for
-    as long as the parts stay the same.
+    `config` holds the keys that name nothing in the parts: it is a job's item, or a
+    `Batching`. `earlier` has the hyperparameters of the parts that the job gave
+    before. `known` keeps what each key names, for as long as the parts stay the same.
     """
 
     def __init__(
         self,
         space: Mapping[str, Range],
         parts: Parts,
-        config: Values | None = None,
+        config: Any = None,
         earlier: "Hyperparameters | None" = None,
         known: dict[str, Option | Attribute | None] | None = None,
     ) -> None:
@@ -150,15 +159,23 @@ class Hyperparameters:
             if not space[key]._values and not is_number(value):
                 raise ValueError(f"PBT cannot vary {key!r}: its value is {value!r}, not a number")
         self._passed_to = {
-            k: self._find_holders(k, parts, earlier) for k in space if not self._targets[k]
+            key: self._find_holders(key, parts, earlier)
+            for key, target in self._targets.items()
+            if not target or (key in self.attributes and self._is_nested(key))
         }
+
+    def _is_nested(self, key: str) -> bool:
+        return self._config is not None and len(nested.path_to(self._config, key)) > 1
+
+    def _given(self, key: str) -> Any:
+        return None if self._config is None else nested.read(self._config, key)
 
     def _find_holders(
         self, key: str, parts: Parts, earlier: "Hyperparameters | None"
     ) -> list[Option | Attribute]:
         """The options and attributes to which the job has passed the item's value. Each float of an
         item is an object of its own, so an equal number from elsewhere is not mistaken for it."""
-        value = (self._config or {})[key]
+        value = self._given(key)
         if not isinstance(value, float):
             return []
         known = [  # an optimizer that has loaded a state holds other objects
@@ -174,10 +191,15 @@ class Hyperparameters:
         return [target] if target else self._passed_to[key]
 
     def _find(self, key: str, parts: Parts) -> Option | Attribute | None:
-        if option := find_option(key, parts, (self._config or {}).get(key)):
+        if option := find_option(key, parts, self._given(key)):
             return option
         first, path = split_path(key, parts)
-        return Attribute(parts[first], path) if first in parts and path else None
+        attribute = Attribute(parts[first], path) if first in parts and path else None
+        # "model.dropout" may be the item's own, and only by chance the path of an attribute too.
+        if attribute and self._is_nested(key):
+            is_usable = not attribute.obstacle(self._space[key]) and attribute.is_in_use()
+            return attribute if is_usable and attribute.read() == self._given(key) else None
+        return attribute
 
     def _add(self, key: str, target: Option | Attribute | None, parts: Parts) -> None:
         self._targets[key] = target
@@ -186,7 +208,7 @@ class Hyperparameters:
         elif target:
             self.attributes[key], obstacle = target, target.obstacle(self._space[key])
         else:
-            obstacle = None if key in (self._config or ()) else self._what_there_is(parts)
+            obstacle = None if nested.path_to(self._config, key) else self._what_there_is(parts)
         if obstacle:
             raise ValueError(f"PBT cannot vary {key!r}: {obstacle}")
 
@@ -202,12 +224,13 @@ class Hyperparameters:
             f"the path of an attribute ({', '.join(f'{name}.…' for name in parts) or 'no state'})",
         ]
         if self._config is not None:
-            kinds.append(f"a key of the job's item ({', '.join(map(str, self._config))})")
+            keys = [key for key, _ in itertools.islice(nested.leaves(self._config), _KEYS_LISTED)]
+            is_job = not isinstance(self._config, Batching)
+            kinds.append(f"a key of the job's item ({', '.join(keys)})" if is_job else keys[0])
         return f"it is not {', nor '.join(kinds)}"
 
     def read(self) -> Values:
-        config = self._config or {}
-        return {key: k.read() if k else plain(config[key]) for key, k in self._targets.items()}
+        return {key: k.read() if k else plain(self._given(key)) for key, k in self._targets.items()}
 
     def write(self, values: Values, before: Values) -> None:
         """`before` has the values that belong to the state which the parts hold."""
@@ -220,7 +243,7 @@ class Hyperparameters:
             if target:
                 target.write(values[key])
         if self._config is not None:
-            self._config.update(values)
+            nested.update(self._config, values)
 
     def explore(
         self, donors: Values, seed: int, index: int, taken: Sequence[Values] = ()

@@ -2,13 +2,13 @@
 
 import json
 import numbers
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
 from covey._base import libprivate
 from covey._base.checks import whole_number
-from covey._search.space import Range
+from covey._search.space import Range, _holds_range
 
 Mode = Literal["min", "max"]
 
@@ -45,8 +45,27 @@ class Policy:
     def _description(self) -> str:
         """Text that is the same for equal policies, in every process. Saved fleets and runs hold
         it."""
-        arguments = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
-        return json.dumps([type(self).__name__, arguments], default=Range._outline, sort_keys=True)
+        return json.dumps([type(self).__name__, vars(self)], default=Range._outline, sort_keys=True)
+
+
+def _ranges_in(space: Any, prefix: str = "") -> Iterator[tuple[str, Range]]:
+    """Each with its dotted key."""
+    if not isinstance(space, Mapping) or not all(isinstance(name, str) for name in space):
+        raise TypeError("PBT's space must map names to ranges, as in {'lr': uniform(0, 1)}")
+    for name, bounds in space.items():
+        key, is_list = prefix + name, isinstance(bounds, list | tuple)
+        if isinstance(bounds, Range) and not bounds._holds_ranges():
+            yield key, bounds
+        elif isinstance(bounds, Mapping) and bounds:
+            yield from _ranges_in(bounds, f"{key}.")
+        elif is_list and _holds_range(bounds):
+            varied = {str(i): each for i, each in enumerate(bounds) if _holds_range(each)}
+            yield from _ranges_in(varied, f"{key}.")
+        else:
+            raise TypeError(
+                f"PBT's space has {bounds!r} for {key!r}, and needs one range, such as "
+                f"covey.loguniform(1e-4, 1){'; for a list, use covey.choice' * is_list}"
+            )
 
 
 @dataclass(frozen=True)
@@ -55,35 +74,43 @@ class PBT(Policy):
 
     Args:
         space: the settings to vary, as in `{"lr": covey.loguniform(1e-4, 1)}`. A key names an
-            optimizer's option, or an attribute such as "model.drop.p". In a job it may also be
-            any key of the config, which the job then applies itself.
+            optimizer's option, or an attribute such as "model.drop.p". In a fleet it may be
+            "batch_size". In a job it may be any key of the config, such as "agent.gamma", which
+            the job then applies itself. A nested dict stands for dotted keys.
         metric, mode: what ranks the members, and whether "min" or "max" is best.
         every: epochs of a fleet, or reports of a job, between rankings.
         fraction: the share of members that is replaced, and that is copied from.
+        synchronous: whether jobs wait for each other at each ranking. Where not all fit at once
+            they then take turns, for which each must call `job.resume`. A fleet always is.
     """
 
     _kind = libprivate.PolicyKind.PBT
-    space: Mapping[str, Range]
+    space: Mapping[str, Any]
     _: KW_ONLY
     metric: str
     mode: Mode
     every: int = 1
     fraction: float = 0.25
+    synchronous: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.space, Mapping) or not all(isinstance(k, str) for k in self.space):
-            raise TypeError("PBT's space must map names to ranges, as in {'lr': uniform(0, 1)}")
-        for key, bounds in self.space.items():
-            if not isinstance(bounds, Range) or bounds._holds_ranges():
-                hint = "; for a list, use covey.choice" if isinstance(bounds, list | tuple) else ""
-                raise TypeError(
-                    f"PBT's space has {bounds!r} for {key!r}, and needs one range, such as "
-                    f"covey.loguniform(1e-4, 1){hint}"
-                )
+        space: dict[str, Range] = {}
+        for key, bounds in _ranges_in(self.space):
+            if key in space:
+                raise ValueError(f"PBT's space has {key!r} twice")
+            space[key] = bounds
         if not isinstance(self.fraction, numbers.Real):
             raise TypeError(f"fraction must be a number, not {self.fraction!r}")
-        vars(self).update(space=dict(self.space), fraction=float(self.fraction))
+        if self.synchronous not in (True, False):
+            raise TypeError(f"synchronous must be True or False, not {self.synchronous!r}")
+        vars(self).update(space=space, fraction=float(self.fraction))
+        # False is left to the class, since saved fleets and runs know a policy by its variables.
+        if vars(self).pop("synchronous"):
+            vars(self)["synchronous"] = True
         super().__post_init__()
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"synchronous": int(self.synchronous)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Checks that a job uses the values that PBT has given it.
 
-The item must stay the plain dict that libraries accept. So from a copy until the next score, its
-keys are replaced by keys that notice reads.
+The item must stay the plain object that libraries accept. So from a copy until the next score, the
+keys of its dicts, or of those that hold its attributes, are replaced by keys that notice reads.
 """
 
 import codecs
@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from covey._base import nested
 from covey._search.hyperparameters import Hyperparameters
 from covey._search.optimizer_options import Option
 from covey._search.step_hook import before_steps
@@ -42,9 +43,44 @@ class _WatchedKey(str):
 def _register_with_yaml() -> None:
     """PyYAML picks a representer by exact type, so it would refuse a watched key."""
     dumpers = ("Dumper", "SafeDumper", "CDumper", "CSafeDumper")
-    for dumper in (getattr(sys.modules.get("yaml"), name, None) for name in dumpers):
-        if dumper:
-            dumper.add_representer(_WatchedKey, lambda writer, key: writer.represent_str(str(key)))
+    for dumper in filter(None, (getattr(sys.modules.get("yaml"), name, None) for name in dumpers)):
+        for each in (dumper, *dumper.__subclasses__()):  # as OmegaConf has one of its own
+            each.add_representer(_WatchedKey, lambda writer, key: writer.represent_str(str(key)))
+
+
+def _replace_key(table: dict[Any, Any], new: str) -> None:
+    name = str(new)
+    for old in list(table):  # all keys, to keep their order
+        table[new if isinstance(old, str) and str(old) == name else old] = table.pop(old)
+
+
+@contextlib.contextmanager
+def _watching_slot(holder: Any, name: str) -> Iterator[mmap.mmap]:
+    was_read = _WatchedKey(name).was_read
+    owner = next(kind for kind in type(holder).__mro__ if name in vars(kind))
+    slot = vars(owner)[name]
+
+    def read(instance: Any) -> Any:
+        was_read[0] |= instance is holder
+        return slot.__get__(instance)
+
+    setattr(owner, name, property(read, slot.__set__, slot.__delete__))
+    yield was_read
+    setattr(owner, name, slot)
+
+
+@contextlib.contextmanager
+def _watching(holder: Any, name: str) -> Iterator[mmap.mmap]:
+    """Gives a byte that a read of this entry or attribute sets."""
+    table = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    table = table["_content"] if nested.is_omegaconf(holder) else table
+    if name in table:
+        _replace_key(table, key := _WatchedKey(name))
+        yield key.was_read
+        _replace_key(table, name)
+    else:
+        with _watching_slot(holder, name) as was_read:
+            yield was_read
 
 
 class ValueUse:
@@ -53,7 +89,8 @@ class ValueUse:
         self._config: Any = {}
         self._to_read: set[str] = set()  # keys that only the job can apply
         self._to_keep: set[str] = set()  # keys that the job could overwrite before its next step
-        self._keys: list[_WatchedKey] = []
+        self._reads: dict[str, mmap.mmap] = {}
+        self._watches = contextlib.ExitStack()
         self._hooks: list[Any] = []
 
     def expect_reads(
@@ -94,24 +131,26 @@ class ValueUse:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Within it, reads of the config do not count, since they are covey's own."""
-        if self._keys:
-            read = {str(key) for key in self._keys if key.was_read[0]}
-            self._to_read -= read
-            self._to_keep -= read
-            self._replace_keys(set())
+        read = {key for key, was_read in self._reads.items() if was_read[0]}
+        self._to_read -= read
+        self._to_keep -= read
+        self._reads = {}
+        self._watches.close()
         try:
             yield
         finally:
             if self._to_read or self._to_keep:
                 _register_with_yaml()
-                self._replace_keys(self._to_read | self._to_keep)
+                self._watch(self._to_read | self._to_keep)
 
-    def _replace_keys(self, watched: set[str]) -> None:
-        self._keys = []
-        for old in list(self._config):  # all keys, to keep their order
-            key = str(old) if type(old) is _WatchedKey else old
-            if key in watched:
-                self._keys.append(key := _WatchedKey(key))
-            self._config[key] = self._config.pop(old)
-        for key in self._keys:
-            key.was_read[0] = 0
+    def _watch(self, keys: set[str]) -> None:
+        paths = {key: nested.path_to(self._config, key) for key in keys}
+        flags: dict[tuple[int, str], mmap.mmap] = {}
+        for key, path in paths.items():
+            # Of an entry of a list, only reads of the whole list can be seen.
+            for holder, name in [step for step in path if isinstance(step[1], str)][-1:]:
+                if (id(holder), name) not in flags:
+                    flags[id(holder), name] = self._watches.enter_context(_watching(holder, name))
+                self._reads[key] = flags[id(holder), name]
+        for was_read in flags.values():
+            was_read[0] = 0

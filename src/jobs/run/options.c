@@ -94,6 +94,10 @@ covey_status options_set(options *o, const char *name, const char *value)
         return set_policy(o, value);
     if (equal(name, "maximize") || equal(name, "minimize"))
         return set_ranked_metric(o, value, equal(name, "maximize"));
+    if (equal(name, "synchronous")) {
+        o->policy.is_synchronous = equal(value, "1");
+        return COVEY_OK;
+    }
     if (!equal(name, "fraction"))
         return FAIL(COVEY_INVALID, "is not an option");
     o->policy.fraction = strtod(value, NULL);

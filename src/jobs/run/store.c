@@ -165,7 +165,7 @@ void store_place(store *s, stored_job job, const job_identity *who, int position
             SQL_TEXT(job.ending ? job.ending : "queued"));
 }
 
-void store_started(store *s, int64_t id, const char *node, const char *devices)
+void store_started(store *s, int64_t id, const char *node, const char *devices, bool is_new)
 {
     EXECUTE(&s->database,
             "INSERT INTO earlier_attempts SELECT id, node, devices, started, ended, message"
@@ -173,10 +173,11 @@ void store_started(store *s, int64_t id, const char *node, const char *devices)
             SQL_INTEGER(id));
     EXECUTE(
         &s->database,
-        "UPDATE jobs SET state = 'running', attempts = attempts + 1, node = nullif(?, ''),"
+        "UPDATE jobs SET state = 'running', attempts = attempts + ?, node = nullif(?, ''),"
         " devices = ?, started = ?, ended = NULL, exit_code = NULL, signal = NULL,"
         " message = NULL, result_bytes = NULL, result_digest = NULL, summary = NULL WHERE id = ?",
-        SQL_TEXT(node), SQL_TEXT(devices), SQL_REAL(calendar_time()), SQL_INTEGER(id));
+        SQL_INTEGER(is_new), SQL_TEXT(node), SQL_TEXT(devices), SQL_REAL(calendar_time()),
+        SQL_INTEGER(id));
 }
 
 void store_ended(store *s, int64_t id, const job_end *end)

@@ -55,8 +55,8 @@ typedef struct job_end {
 
 #define BARE_END(state, message) ((job_end){state, message, UNKNOWN, 0, UNKNOWN, ""})
 
-/* `node` is "" for this machine. */
-void store_started(store *s, int64_t id, const char *node, const char *devices);
+/* `node` is "" for this machine. A start after a pause is no new attempt. */
+void store_started(store *s, int64_t id, const char *node, const char *devices, bool is_new);
 void store_ended(store *s, int64_t id, const job_end *end);
 /* After the end: records the checksum of the result's file. */
 void store_seal_result(store *s, int64_t id, int64_t bytes);

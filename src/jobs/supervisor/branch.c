@@ -58,6 +58,10 @@ void ask_head(supervisor *s, attempt *a, client *c, field question)
     bool is_one_way =
         equal(verb, "inputs") || (is_report && !s->head_judges && !publishes_state(rest));
     c->ticket = is_one_way ? 0 : ++s->tokens;
+    if (equal(verb, "await") && !a->is_waiting) {
+        begin_wait(a);
+        a->ticket = c->ticket;
+    }
     if (!c->ticket)
         SEND(&c->channel, STRING("ok"));
     SEND(&s->owner, STRING("ask"), NUMBER(a->index), NUMBER(c->ticket), BYTES(question));
@@ -67,7 +71,8 @@ void pass_answer(supervisor *s, field message)
 {
     take_field(&message);
     int64_t ticket = take_number(&message);
-    for (int i = 0; i < s->clients.count; i++)
-        if (s->clients.items[i]->ticket == ticket)
-            PACK(&s->clients.items[i]->channel.out, BYTES(take_field(&message)));
+    for (int i = 0; i < s->attempts.count; i++)
+        if (s->attempts.items[i]->ticket == ticket)
+            end_wait(s->attempts.items[i]);
+    answer_client(s, ticket, take_field(&message));
 }

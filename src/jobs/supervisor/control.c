@@ -74,6 +74,8 @@ static covey_status serve(text *answer, supervisor *s, attempt *a, field message
         return take_report(answer, s, a, message);
     if (equal(verb, "copied"))
         return take_copy(s, a, message);
+    if (equal(verb, "await"))
+        return await_verdict(s, a, take_string(&message));
     if (equal(verb, "resume"))
         return resume_member(answer, s, a);
     if (equal(verb, "fetch"))
@@ -85,6 +87,8 @@ static covey_status serve(text *answer, supervisor *s, attempt *a, field message
         share_layout(answer, &s->population.layout, take_field(&message));
     } else if (equal(verb, "stop")) {
         tell_to_stop(answer, s, a);
+    } else if (equal(verb, "paused")) {
+        take_pause(s, a, take_number(&message));
     } else if (equal(verb, "revise")) {
         revise_copy(s, a, message);
     } else if (equal(verb, "notice")) {
@@ -99,14 +103,22 @@ static covey_status serve(text *answer, supervisor *s, attempt *a, field message
     return COVEY_OK;
 }
 
-void answer_job(text *answer, supervisor *s, attempt *a, field question)
+bool answer_job(text *answer, supervisor *s, attempt *a, field question)
 {
     PACK(answer, STRING("ok"));
     covey_status status = serve(answer, s, a, question);
     if (!status)
-        return;
+        return !equal(take_string(&question), "await");
     text_cut(answer, 0);
     PACK(answer, STRING("refused"), STRING(covey_last_error()), NUMBER(status));
+    return true;
+}
+
+void answer_client(supervisor *s, int64_t ticket, field answer)
+{
+    for (int i = 0; i < s->clients.count; i++)
+        if (s->clients.items[i]->ticket == ticket)
+            PACK(&s->clients.items[i]->channel.out, BYTES(answer));
 }
 
 void read_from_client(supervisor *s, client *c)
@@ -124,7 +136,9 @@ void read_from_client(supervisor *s, client *c)
             ask_head(s, a, c, question);
             continue;
         }
-        answer_job(&answer, s, a, question);
-        PACK(&c->channel.out, BYTES(field_of(&answer)));
+        if (answer_job(&answer, s, a, question))
+            PACK(&c->channel.out, BYTES(field_of(&answer)));
+        else if (a)
+            a->ticket = c->ticket = ++s->tokens;
     }
 }

@@ -47,7 +47,8 @@ static int most_at_once(const supervisor *s)
 
 static int demand(const supervisor *s)
 {
-    return s->is_stopping ? 0 : most_at_once(s) - attempts_on(s, NULL);
+    int runnable = (int)min64(most_at_once(s), s->unfinished - s->population.held_back);
+    return s->is_stopping ? 0 : (int)max64(0, runnable - attempts_on(s, NULL));
 }
 
 /* The queue must hold a job. */
@@ -64,6 +65,7 @@ static int take_queued(supervisor *s)
 
 static void fill_place(supervisor *s, node *n, int64_t place)
 {
+    advance_generation(s); /* since jobs may have ended after the last pass */
     if (n->is_leaving || !demand(s)) {
         SEND(&n->channel, STRING("cancel"), NUMBER(place));
         return;
@@ -83,7 +85,7 @@ static void take_start(supervisor *s, attempt *a, field message)
     take_field(&message);
     a->phase = RUNNING;
     start_member(s, a);
-    job_of(s, a)->attempts++;
+    job_of(s, a)->attempts += !follows_pause(job_of(s, a));
     begin_inputs(s, a, NO_BYTES);
     announce_start(s, a, take_string(&message));
 }
@@ -92,10 +94,11 @@ static void take_start(supervisor *s, attempt *a, field message)
  * already. */
 static void take_requeue(supervisor *s, attempt *a, const char *reason)
 {
-    if (a->stopped || a->was_told_to_stop) {
+    if (a->stopped || a->was_told_to_stop || a->has_paused) {
         stop_attempt(s, a, SLOW_TO_EXIT, 0);
         return;
     }
+    note_setback(job_of(s, a), reason);
     store_ended(&s->store, job_of(s, a)->id, &BARE_END("queued", reason));
     SEND(&s->owner, STRING("requeued"), NUMBER(a->index), STRING(reason));
     *a = (attempt){.index = a->index, .node = a->node, .place = a->place, .deadline = NEVER};
@@ -165,7 +168,8 @@ static void handle_job_end(supervisor *s, attempt *a, field message)
     } else {
         text_add(&a->ending, message.data, message.length);
         a->phase = UNCONFIRMED;
-        a->deadline = now() + (a->stopped || a->was_told_to_stop ? 0 : CONFIRM_DELAY);
+        bool is_expected = a->stopped || a->was_told_to_stop || a->has_paused;
+        a->deadline = now() + (is_expected ? 0 : CONFIRM_DELAY);
     }
 }
 
@@ -183,8 +187,11 @@ static void answer(supervisor *s, node *n, attempt *a, int64_t place, field mess
 {
     int64_t ticket = take_number(&message);
     SCOPED text reply = {0};
-    answer_job(&reply, s, a && a->phase == RUNNING ? a : NULL, take_field(&message));
-    if (ticket)
+    bool is_answered =
+        answer_job(&reply, s, a && a->phase == RUNNING ? a : NULL, take_field(&message));
+    if (a && !is_answered)
+        a->ticket = ticket;
+    else if (ticket)
         SEND(&n->channel, STRING("answer"), NUMBER(place), NUMBER(ticket), BYTES(field_of(&reply)));
 }
 
@@ -277,8 +284,8 @@ void update_nodes(supervisor *s)
             SEND(&n->channel, STRING("invite"), NUMBER(wanted > 0), NUMBER(most_at_once(s)),
                  NUMBER(s->population.board != NULL));
         n->is_invited = wanted > 0;
-        /* An idle allocation costs as much as a busy one. */
-        n->is_leaving = !wanted && !attempts_on(s, n);
+        /* An idle allocation costs as much as a busy one, but a paused member soon needs it. */
+        n->is_leaving = !wanted && !attempts_on(s, n) && !s->population.held_back;
         if (n->is_leaving)
             SEND(&n->channel, STRING("stop"), NUMBER(0));
     }

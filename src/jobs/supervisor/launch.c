@@ -167,7 +167,9 @@ static void send_job(supervisor *s, attempt *a, const char *dir)
 {
     job *j = job_of(s, a);
     SCOPED text note = {0}, variables = {0}, payload = {0};
-    if (j->attempts++)
+    if (follows_pause(j))
+        text_add_string(&note, "after a pause");
+    else if (j->attempts++)
         text_format(&note, "attempt %d%s%s", j->attempts, j->retry_reason ? ", after: " : "",
                     j->retry_reason ? j->retry_reason : "");
     set_variables(&variables, s, a, dir);
@@ -181,7 +183,8 @@ static void send_job(supervisor *s, attempt *a, const char *dir)
 void announce_start(supervisor *s, const attempt *a, const char *devices)
 {
     int64_t id = job_of(s, a)->id;
-    store_started(&s->store, id, a->node ? a->node->name : "", devices);
+    store_started(&s->store, id, a->node ? a->node->name : "", devices,
+                  !follows_pause(job_of(s, a)));
     SEND(&s->owner, STRING("started"), NUMBER(a->index), NUMBER(id), STRING(devices));
 }
 

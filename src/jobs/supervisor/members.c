@@ -1,4 +1,5 @@
 /* A job's place in the population, as it starts, resumes and ends. */
+#include "base/arithmetic.h"
 #include "jobs/supervisor/state.h"
 
 #include <unistd.h>
@@ -89,6 +90,7 @@ static void rewind_to(supervisor *s, attempt *a, int64_t steps, int64_t reports)
     prune_states(s);
     a->steps = steps;
     a->reports = reports;
+    job_of(s, a)->standing_reports = 0;
     a->may_resume = false;
 }
 
@@ -133,14 +135,15 @@ covey_status resume_member(text *answer, supervisor *s, attempt *a)
     if (a->has_reported)
         return FAIL(COVEY_INVALID, "a job can resume only before its first report");
     stored_step latest = restore_member(s, a->index);
-    rewind_to(s, a, latest.step, latest.step ? latest.report + 1 : 0);
+    int64_t reports = max64(latest.report + 1, job_of(s, a)->standing_reports);
+    rewind_to(s, a, latest.step, latest.step ? reports : 0);
     send_standing_reports(s, a);
     /* The job may have been killed after a losing score, before the policy stopped it. */
     covey_verdict verdict = {0};
     if (s->population.board && s->options.policy.kind != COVEY_PBT)
         covey_board_judge(&verdict, s->population.board, a->index);
     a->is_outdone = verdict.action == COVEY_STOP;
-    PACK(answer, NUMBER(a->steps), NUMBER(a->is_outdone));
+    PACK(answer, NUMBER(a->steps), NUMBER(a->is_outdone), NUMBER(a->reports));
     return COVEY_OK;
 }
 

@@ -78,7 +78,9 @@ void handle_outcome(supervisor *s, attempt *a, const exit_report *r)
         end.signal = WTERMSIG(r->status);
     else if (!r->internal_error)
         end.exit_code = WEXITSTATUS(r->status);
-    if (was_stopped_by_policy(s, a, r)) {
+    if (a->has_paused) {
+        end_as_paused(&end, &message, s, a);
+    } else if (was_stopped_by_policy(s, a, r)) {
         end_as_stopped(&end, &message, s, a);
     } else if (has_succeeded(s, a, r)) {
         end.state = "done";

@@ -44,25 +44,38 @@ void finish_job(supervisor *s, int index, const job_end *end, field tail, field 
     schedule_now(s);
 }
 
-void requeue_job(supervisor *s, int index, const job_end *end)
+void note_setback(job *j, const char *reason)
 {
-    job *j = &s->jobs.items[index];
-    j->state = JOB_QUEUED;
     free(j->retry_reason);
-    j->retry_reason = copy_string(end->message);
-    store_ended(&s->store, j->id, end);
-    SEND(&s->owner, STRING("requeued"), NUMBER(index), STRING(end->message));
+    j->retry_reason = copy_string(reason);
+}
+
+void enqueue_job(supervisor *s, int index)
+{
+    s->jobs.items[index].state = JOB_QUEUED;
     LIST_ADD(s->retry_queue, index);
     for (int i = s->retry_queue.count - 1; i > 0 && s->retry_queue.items[i - 1] > index; i--) {
         s->retry_queue.items[i] = s->retry_queue.items[i - 1];
         s->retry_queue.items[i - 1] = index;
     }
+}
+
+void requeue_job(supervisor *s, int index, const job_end *end)
+{
+    job *j = &s->jobs.items[index];
+    note_setback(j, end->message);
+    store_ended(&s->store, j->id, end);
+    if (follows_pause(j))
+        SEND(&s->owner, STRING("paused"), NUMBER(index));
+    else
+        SEND(&s->owner, STRING("requeued"), NUMBER(index), STRING(end->message));
+    enqueue_job(s, index);
     schedule_now(s);
 }
 
 void cancel_job(supervisor *s, int index)
 {
-    if (s->jobs.items[index].state == JOB_QUEUED)
+    if (s->jobs.items[index].state == JOB_QUEUED || s->jobs.items[index].state == JOB_HELD_BACK)
         finish_job(s, index, &BARE_END("cancelled", "cancelled"), NO_BYTES, NO_BYTES);
     for (int i = 0; s->jobs.items[index].state == JOB_ACTIVE && i < s->attempts.count; i++)
         if (s->attempts.items[i]->index == index)

@@ -2,8 +2,6 @@
 #include "jobs/supervisor/state.h"
 #include "support/json.h"
 
-/* Seconds for a job that is told to stop to run its `finally` blocks and save its state. */
-static const double TIME_TO_UNWIND = 30;
 /* The fewest seconds that a command gets to finish after a losing score. */
 static const double TIME_TO_FINISH = 10;
 
@@ -49,7 +47,10 @@ static covey_action judge(supervisor *s, attempt *a, field metrics, int64_t stat
     if (!board)
         return COVEY_GO_ON;
     post_score(s, a->index, score, state);
-    covey_board_judge(&a->offer, board, a->index);
+    if (!s->options.policy.is_synchronous)
+        covey_board_judge(&a->offer, board, a->index);
+    if (s->options.policy.kind == COVEY_PBT && a->steps == 1)
+        schedule_now(s); /* to find out whether all members have room */
     if (a->offer.action == COVEY_KEEP_AS_BEST)
         replace_state(s, a->index, &j->best_state, state);
     a->is_outdone = a->offer.action == COVEY_STOP;
@@ -104,6 +105,12 @@ void tell_to_stop(text *answer, supervisor *s, attempt *a)
     a->was_told_to_stop = true;
 }
 
+void offer_copy(text *answer, const supervisor *s, const attempt *a)
+{
+    PACK(answer, STRING("copy"),
+         STRING(state_path(s, (published){a->offer.donor, a->offer.state}).string));
+}
+
 covey_status take_report(text *answer, supervisor *s, attempt *a, field report)
 {
     const char *step = take_string(&report);
@@ -126,8 +133,7 @@ covey_status take_report(text *answer, supervisor *s, attempt *a, field report)
     else if (a->offer.action == COVEY_STOP)
         PACK(answer, STRING("outdone"));
     else if (action == COVEY_COPY)
-        PACK(answer, STRING("copy"),
-             STRING(state_path(s, (published){a->offer.donor, a->offer.state}).string));
+        offer_copy(answer, s, a);
     return COVEY_OK;
 }
 

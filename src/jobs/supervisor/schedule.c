@@ -194,8 +194,10 @@ void schedule(supervisor *s)
     pass p = {0};
     s->schedule_at = NEVER;
     drop_ended(s);
+    advance_generation(s);
     if (s->role == HEAD) {
         update_nodes(s);
+        pause_for_others(s);
         return;
     }
     if (ledger_lock(&s->ledger)) {
@@ -207,6 +209,7 @@ void schedule(supervisor *s)
         update_attempts(s);
         s->ledger.own.reservations.count = 0;
         place_jobs(s, &p);
+        pause_for_others(s);
         list_reservations(s);
         if (ledger_unlock(&s->ledger) && !s->warned_of_ledger) {
             s->warned_of_ledger = true;

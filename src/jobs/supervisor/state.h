@@ -13,10 +13,13 @@
 
 /* Seconds between SIGTERM and SIGKILL. */
 #define STOP_GRACE 5.0
+/* Seconds for a job that stops or pauses to run its `finally` blocks and save its state. */
+#define TIME_TO_UNWIND 30.0
 #define NO_BYTES ((field){"", 0})
 
 typedef struct job {
-    enum { JOB_QUEUED, JOB_ACTIVE, JOB_OVER } state;
+    /* JOB_HELD_BACK: it has ended a generation that others have not, and has no process. */
+    enum { JOB_QUEUED, JOB_HELD_BACK, JOB_ACTIVE, JOB_OVER } state;
     int attempts, failures, solo_failures;
     int position;
     int64_t id, seed;
@@ -31,6 +34,7 @@ typedef struct job {
     int64_t host_memory;
 
     int64_t latest_state, best_state; /* the names of the states that it has saved; or 0 */
+    int64_t standing_reports;         /* all that it made before a pause, if none will come again */
 
     /* How often it has lost its node, and how far it had come by then. */
     int losses, losses_without_progress, stateless_losses;
@@ -49,7 +53,7 @@ typedef struct keeper_link {
 /* A process on the control socket. */
 typedef struct client {
     channel channel;
-    int64_t ticket; /* of the question that waits for the head's answer */
+    int64_t ticket; /* of the question that waits for an answer */
 } client;
 
 /* A branch, as its head sees it. */
@@ -118,6 +122,11 @@ typedef struct attempt {
     bool is_outdone, was_told_to_stop;
     covey_verdict offer; /* its donor's state is kept until the job has copied it */
 
+    bool is_waiting;  /* for its verdict under synchronous PBT, with its timeout held */
+    int64_t ticket;   /* of that question */
+    double time_left; /* of that timeout */
+    bool must_pause, has_paused;
+
     int64_t started; /* by the calendar, in nanoseconds */
     mention_list mentions;
 
@@ -151,7 +160,8 @@ typedef struct population {
     LIST(published) released;
     LIST(int) recently_finished;
     int finished; /* done or stopped */
-    bool is_board_read, is_ephemeral;
+    int held_back;
+    bool is_board_read, is_ephemeral, warned_of_places;
     text layout; /* the shape of the first job's state, which only jobs can parse */
     strings notices;
 } population;
@@ -265,8 +275,10 @@ covey_status plan_capacity(supervisor *s);
 void join_ledger(supervisor *s);
 
 /* control.c */
-/* Packs the whole answer to a job's request: "ok" or "refused", and the rest. */
-void answer_job(text *answer, supervisor *s, attempt *a, field question);
+/* Packs the whole answer to a job's request: "ok" or "refused", and the rest. False if the
+ * answer comes later, under the `ticket` that the caller must then give the attempt. */
+bool answer_job(text *answer, supervisor *s, attempt *a, field question);
+void answer_client(supervisor *s, int64_t ticket, field answer);
 void notice_once(supervisor *s, const char *notice);
 void read_from_client(supervisor *s, client *c);
 
@@ -295,6 +307,8 @@ void finish_job(supervisor *s, int index, const job_end *end, field tail, field 
 /* Tells the owner which jobs have succeeded. If that could not be recorded, they count as
  * interrupted. */
 void announce_ends(supervisor *s, bool are_recorded);
+void note_setback(job *j, const char *reason);
+void enqueue_job(supervisor *s, int index);
 void requeue_job(supervisor *s, int index, const job_end *end);
 void cancel_job(supervisor *s, int index);
 void stop_run(supervisor *s, double grace);
@@ -346,6 +360,7 @@ void note_report(supervisor *s, attempt *a);
 void take_printed_report(supervisor *s, attempt *a, field report);
 void tell_to_stop(text *answer, supervisor *s, attempt *a);
 covey_status take_report(text *answer, supervisor *s, attempt *a, field report);
+void offer_copy(text *answer, const supervisor *s, const attempt *a);
 covey_status take_copy(supervisor *s, attempt *a, field message);
 
 /* members.c */
@@ -361,6 +376,18 @@ void post_score(supervisor *s, int index, double score, int64_t state);
 void prune_states(supervisor *s);
 void end_member(supervisor *s, attempt *a, bool has_finished);
 void close_population(supervisor *s);
+
+/* generations.c */
+covey_status await_verdict(supervisor *s, attempt *a, const char *config);
+void begin_wait(attempt *a);
+void end_wait(attempt *a);
+/* Call it before jobs are placed. It answers the members whose generation all have ended. */
+void advance_generation(supervisor *s);
+/* Call it after jobs are placed. It pauses waiting members for those that found no place. */
+void pause_for_others(supervisor *s);
+void take_pause(supervisor *s, attempt *a, bool keeps_reports);
+void end_as_paused(job_end *end, text *message, supervisor *s, const attempt *a);
+bool follows_pause(const job *j);
 
 /* saved_states.c */
 file_path state_path(const supervisor *s, published state); /* "" for no state */

@@ -21,7 +21,7 @@
  *   started INDEX ID DEVICES
  *   report INDEX STEP METRICS
  *   resumed INDEX REPORTS                    (those that stand from earlier attempts)
- *   requeued INDEX REASON
+ *   requeued INDEX REASON | paused INDEX
  *   ended INDEX ID STATE MESSAGE LOG_TAIL DETAILS EXIT_CODE SIGNAL RESULT_BYTES SUMMARY
  *   lineage COPIES                           (under PBT)
  *   closed STATUS MESSAGE                    (why the run halted, if it did)
@@ -29,10 +29,13 @@
  * To the control socket, whose answer is "ok" and what follows the arrow:
  *   report TOKEN STEP METRICS STATE CONFIG -> nothing | copy PATH | outdone | stop BEST_PATH
  *   stop TOKEN -> stop BEST_PATH             (from one that is outdone, and would train on)
+ *   await TOKEN CONFIG -> nothing | copy PATH | pause
+ *                                            (under synchronous PBT, as a generation ends)
+ *   paused TOKEN KEEPS_REPORTS               (from one that must pause, and would train on)
  *   copied TOKEN STATE VALUES CONFIG
  *   revise TOKEN VALUES CONFIG               (its last copy; no VALUES takes that back)
  *   fetch TOKEN INDEX -> PATH                (of its latest state; "" is the job's own INDEX)
- *   resume TOKEN -> STEPS IS_OUTDONE         (from its own)
+ *   resume TOKEN -> STEPS IS_OUTDONE REPORTS (from its own)
  *   board TOKEN -> ROW...
  *   layout TOKEN LAYOUT -> LAYOUT            (the first that any job gave)
  *   notice TOKEN TEXT

@@ -1,18 +1,19 @@
-"""A job as a member of its run's population: it publishes, copies, resumes and stops."""
+"""A job as a member of its run's population: it publishes, copies, pauses, resumes and stops."""
 
 import contextlib
 import json
 import operator
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
-from covey._base import labels, wire
+from covey._base import labels, nested, wire
 from covey._base.heap import instances_of
-from covey._jobs.process import state_files
+from covey._jobs.process import pauses, state_files
 from covey._jobs.process.generators import Generators
 from covey._jobs.results import STOPPED, read_report
 from covey._search import lineage, state_samples, states
@@ -27,7 +28,7 @@ _PLAIN = (bool, int, float, str)
 
 
 class PolicyStop(SystemExit):
-    """Ends a job that the policy has stopped. `except Exception` lets it pass."""
+    """Ends a job that the policy has stopped or paused. `except Exception` lets it pass."""
 
 
 class PopulationJob:
@@ -55,6 +56,9 @@ class PopulationJob:
         # A job that starts again without `resume` is held at its state until it has caught up.
         self._held_at = b""
         self._reports_to_skip = 0
+        self._is_synchronous = isinstance(policy, PBT) and policy.synchronous
+        self._pausing = pauses.Pausing()
+        self._must_pause = False
 
     @contextlib.contextmanager
     def with_config(self, config: Any) -> Iterator[None]:
@@ -93,18 +97,31 @@ class PopulationJob:
     def _find_other_options(self, parts: Parts) -> None:
         """Options outside the space come with a donor's optimizer, and the config must follow."""
         self._other_options = {}
-        for key, value in self._config.items():
-            if isinstance(key, str) and key not in self._space and is_number(value):
-                option = find_option(key, parts, value)
-                if option and option.unscheduled() == value:
-                    self._other_options[key] = option
+        for key, value in nested.leaves(self._config):
+            if key in self._space or not is_number(value):
+                continue
+            if option := find_option(key, parts, value):
+                is_given = option.unscheduled() == value
+            else:  # as "optim.momentum", where an equal number could be a coincidence
+                option = find_option(key.rpartition(".")[2], parts, value)
+                is_given = type(value) is float and option and option.is_made_from(value)
+            if option and is_given:
+                self._other_options[key] = option
 
     def _config_json(self) -> str:
-        return labels.describe(self._config)[1]
+        config = labels.describe(self._config)[1]
+        if isinstance(self._config, dict) or not self._hyperparameters:
+            return config
+        values = self._hyperparameters.read()
+        lacking = {
+            k: labels.plain(v) for k, v in values.items() if not nested.path_to(self._config, k)
+        }
+        return json.dumps(json.loads(config) | lacking)
 
     def _config_if_changed(self) -> str:
         if not isinstance(self._config, dict):
-            return ""
+            is_due, self._sent_config = self._space and self._sent_config is None, []
+            return self._config_json() if is_due else ""
         entries, sent = [*self._config, *self._config.values()], self._sent_config
         self._sent_config = entries
         if sent is not None and len(sent) == len(entries) and all(map(operator.is_, sent, entries)):
@@ -116,11 +133,13 @@ class PopulationJob:
         contents = self._last | {
             "config": json.loads(self._config_json()),
             "plain": {key: value for key, value in config.items() if type(value) in _PLAIN},
+            "options": {key: nested.read(self._config, key) for key in self._other_options},
             "values": lineage.encode(self._inspect(parts).read(), self._space),
             "state": states.state_of(parts),
             "first": self._first,
             "generators": self._generators.save(),
             "copied": self._copied,
+            "start": self._pausing.start,
         }
         return state_files.publish(contents, self._folder)
 
@@ -157,8 +176,12 @@ class PopulationJob:
             self._reports_to_skip -= 1
             return self._hold(parts)
         counts = self._policy is None or self._policy.metric in metrics
+        if counts and self._must_pause:
+            self._pause()
         if counts:
             self._check_value_use()
+        if counts and self._is_synchronous and (problem := self._pausing.repetition(step)):
+            self._fail_to_pause(problem)
         self._states_reported += parts is not None
         self._last = {
             "step": self._reports + 1 if step is None else step,
@@ -176,7 +199,33 @@ class PopulationJob:
             self._stop(answer[1])
         elif answer:
             return self._copy(answer[1], parts or {})
-        return False
+        return counts and self._end_generation(parts)
+
+    def _end_generation(self, parts: Parts | None) -> bool:
+        """Waits for the other members. Gives whether this one has then copied another."""
+        policy = self._policy
+        if not (isinstance(policy, PBT) and policy.synchronous) or self._steps % policy.every:
+            return False
+        answer = self._ask("await", self._config_if_changed())
+        if answer == [b"pause"]:
+            self._must_pause = True
+            self._pausing.prepare(parts, self._states_reported, self._pause)
+            return False
+        return bool(answer) and self._copy(answer[1], parts or {})
+
+    def _pause(self, is_between_passes: bool = False) -> None:
+        if self._is_stopped or self._failure:
+            return
+        if obstacle := self._pausing.obstacle(is_between_passes):
+            self._fail_to_pause(obstacle)
+        self._is_stopped = True
+        self._ask("paused", is_between_passes)
+        raise PolicyStop
+
+    def _fail_to_pause(self, problem: str) -> NoReturn:
+        self._failure = f"synchronous PBT must pause a job to make room for another, but {problem}"
+        self._notice(self._failure)  # since the others may train on for hours
+        raise ValueError(self._failure)
 
     def _await_stop(self, parts: Parts | None) -> None:
         """This report may be the job's last, so it is stopped only when it would train on."""
@@ -217,7 +266,7 @@ class PopulationJob:
             unread = self._value_use.unread()
         if unread and self._copied:  # copied at the last report, so the new values were never used
             donors = {key: self._copied["donors"][key] for key in unread}
-            self._config.update(lineage.decode(donors, self._space))
+            nested.update(self._config, lineage.decode(donors, self._space))
             values = json.dumps(self._copied["values"] | donors)
             self._ask("revise", values, self._config_json())
         return {STOPPED: self._final_state} if self._is_stopped else result
@@ -264,8 +313,9 @@ class PopulationJob:
             lineage.decode(donor["values"], self._space), self._seed, self._steps
         )
         for key, option in self._other_options.items():
-            if option.unscheduled() != self._config.get(key):
-                values[key] = self._config[key] = option.unscheduled()
+            if option.unscheduled() != nested.read(self._config, key):
+                values[key] = option.unscheduled()
+                nested.update(self._config, {key: values[key]})
         self._last["metrics"] = donor["metrics"]
         self._copied = {"values": lineage.encode(values, self._space), "donors": donor["values"]}
         changes = json.dumps(self._copied["values"])
@@ -292,6 +342,8 @@ class PopulationJob:
         hyperparameters.write(values, values)
         if isinstance(self._config, dict):
             self._config.update(own["plain"])
+        options = own.get("options", {}).items()
+        nested.update(self._config, {k: v for k, v in options if v != nested.read(self._config, k)})
         self._expect_reads(hyperparameters, before)
         self._copied = own.get("copied")
         if "generators" in own:  # run folders up to version 3 have none
@@ -308,12 +360,14 @@ class PopulationJob:
         (self._held_at,) = self._ask("fetch", "")
         return self._read(self._held_at, "its job begins again") if self._held_at else None
 
-    def _resume_counters(self, saved: dict[str, Any]) -> None:
-        self._steps, must_stop = map(int, self._ask("resume"))
+    def _resume_counters(self, saved: dict[str, Any]) -> int:
+        """Gives how many of the job's reports stand."""
+        self._steps, must_stop, reports = map(int, self._ask("resume"))
         if must_stop:
             self._must_stop, self._final_state = True, states.copy_of(saved["state"]) or None
         self._reports, self._states_reported = saved["counts"]
         self._first = saved["first"]
+        return reports
 
     def _rejoin(self) -> None:
         """Finds where a job stands that reports without having called `resume`.
@@ -338,15 +392,25 @@ class PopulationJob:
         else:
             self._notice("a job did not call job.resume, so it is ranked as a new one")
 
-    def resume(self, parts: Parts) -> int:
+    def resume(self, parts: Parts, caller: types.FrameType) -> int:
         if self._has_begun:
             raise RuntimeError("resume must come once, before the job's first report")
         self._has_begun = True
         self._inspect(parts)
         self._generators.find_own()
-        if saved := self._saved():
-            self._resume_counters(saved)
+        saved = self._saved()
+        if self._is_synchronous:
+            self._pausing.note_resume(caller, (saved or {}).get("start"))
+        if saved:
+            reports = self._resume_counters(saved)
             self._return_to(saved, parts)
+        if saved and self._is_synchronous:
+            self._reports = reports
+            self._last = {name: saved[name] for name in ("step", "metrics", "counts")}
+            if not pauses.has_several_ranks():  # which must all load one state
+                self._end_generation(parts)
+        if self._must_pause:
+            self._pause(is_between_passes=True)
         if self._must_stop:
             self._await_stop(None)
         return self._states_reported
