@@ -356,7 +356,7 @@ class Wide(nn.Module):
     ("key", "bounds", "message"),
     [
         ("learning_rate", RATES["lr"], r"not an optimizer's option \(lr, momentum"),
-        ("batch_size", covey.integer(8, 64), "not an optimizer's option"),
+        ("rows", covey.integer(8, 64), "not an optimizer's option"),
         ("model.layers.2.q", covey.uniform(0, 1), "no such attribute"),
         ("model.layers.0.out_features", covey.integer(4, 16), "would change a shape"),
         ("model.width", covey.choice([10, 20]), "would change a shape"),

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from covey._data.cursors import Cursor
@@ -42,6 +42,13 @@ class Consumer(NamedTuple):
         return [
             self._replace(members=tuple(member for _, member in run), cursor=copy.copy(self.cursor))
             for _, run in runs
+        ]
+
+    def rebatched(self, sizes: Mapping[Member, int]) -> list["Consumer"]:
+        """Its members, in runs that have one of these batch sizes."""
+        return [
+            self._replace(members=tuple(run), batch_size=size, cursor=copy.copy(self.cursor))
+            for size, run in itertools.groupby(self.members, sizes.__getitem__)
         ]
 
     @property

@@ -76,6 +76,7 @@ class Fit:
         metrics: Metrics,
         policy: Policy | None,
         callback: Callback | None,
+        has_batch_size: bool,
     ) -> None:
         self._call, self._session, self._members = call, call.session, members
         self._length, self._metrics, self._callback = length, metrics, callback
@@ -89,12 +90,17 @@ class Fit:
         self._pace = Pace(call_data, length, self._session.open_epochs)
         self._population, fleet = None, self._session.members
         if policy is not None and validation is not None:
-            self._population = Population(members, policy, validation.call_data, True, fleet)
+            self._population = Population(
+                members, policy, call_data, validation.call_data, True, fleet
+            )
             validation.call_data = self._population.scored_on
         elif policy is not None:
             is_whole = self._pace.is_by_whole_epochs()
-            self._population = Population(members, policy, call_data, is_whole, fleet)
+            self._population = Population(members, policy, call_data, call_data, is_whole, fleet)
             self._call_data = self._population.scored_on
+        if self._population:
+            self._population.restore_batch_sizes(has_batch_size)
+            self._follow_batch_sizes(self._population)
         # The user's code may anneal something between epochs, and then the traces are stale.
         self._may_change_data = (
             call_data.rereads
@@ -127,7 +133,7 @@ class Fit:
         elif population and knows_names:
             population.check_metric(dict.fromkeys(["loss", "accuracy", *self._metrics]))
         if population:
-            self._pace.require_equal_rows()
+            self._pace.require_equal_rows(bool(population.batch_sizes()))
             population.reconsider_stopped()
         if not self._drop_stopped():
             warn("the policy has stopped every member; a fit without it lets them train again")
@@ -162,6 +168,12 @@ class Fit:
     def _regroup(self) -> None:
         self._call_data = self._call_data.only_for(set(self._active))
         self._pace.follow(self._call_data)
+
+    def _follow_batch_sizes(self, population: Population) -> None:
+        if (sizes := population.batch_sizes()) and sizes != self._call_data.batch_sizes():
+            self._routing.retire()
+            self._call_data = self._call_data.rebatched(sizes)
+            self._pace.follow(self._call_data)
 
     def _has_steps_left(self) -> bool:
         active = self._population.active() if self._population else self._active
@@ -242,6 +254,7 @@ class Fit:
                 is_changed = population.make_copies()
             if is_changed:
                 self._routing.close()
+            self._follow_batch_sizes(population)
             self._routing.follow_options()
             if self._validation is not None:
                 self._validation.follow_options()

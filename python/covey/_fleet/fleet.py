@@ -121,7 +121,7 @@ class Fleet:
             epochs: passes over the data. One by default.
             steps: in place of `epochs`, the steps to take, through the data as often as needed.
             every: after how many steps the history gets a row. By default, after each epoch.
-            batch_size: 32 by default. An error with an iterable.
+            batch_size: 32 by default. An error with an iterable. If PBT varies it, the first one.
             shuffle: true by default. An error with an iterable.
             drop_last: whether to leave out an epoch's last batch, if that is smaller.
             validation: data to evaluate for each row.
@@ -162,8 +162,8 @@ class Fleet:
                 elif (length.epochs or 0) > 1:
                     rows.require_rereading(f"{length.epochs} epochs")
                 held_out = Inference(self._session, self._members, rows, Purpose.EVALUATE)
-            fit = Fit(call, self._members, call_data, length, held_out, metrics, policy, callback)
-            return fit.run(progress)
+            arguments = length, held_out, metrics, policy, callback, batch_size is not None
+            return Fit(call, self._members, call_data, *arguments).run(progress)
 
     @escaping_errors
     def step(self, *batch: Any) -> Any:

@@ -138,11 +138,11 @@ class Pace:
         is_open = any(own.position.batches for own in self._courses)
         return not (self._length.counts_steps or is_open)
 
-    def require_equal_rows(self) -> None:
+    def require_equal_rows(self, varies_batches: bool) -> None:
         """A policy compares members that have all come to the end of a row."""
         if (self._length.steps is None) != (self._length.every is None):
             counts = {own.source.steps(own.consumer) for own in self._courses} - {None}
-            if len(counts) > 1:
+            if len(counts) > 1 or varies_batches:
                 raise ValueError(
                     "the members' epochs differ in length, so a policy needs both steps and "
                     "every, or neither"

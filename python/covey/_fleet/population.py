@@ -17,12 +17,16 @@ from covey._members.optimizers import SWITCHES
 from covey._routing.call_data import CallData
 from covey._search import lineage, states
 from covey._search.board import Board
-from covey._search.hyperparameters import Attribute, Hyperparameters
+from covey._search.hyperparameters import Attribute, Batching, Hyperparameters
 from covey._search.lineage import Copy, Values
+from covey._search.optimizer_options import Option
 from covey._search.policies import PBT, EarlyStopping, Policy, space_of
+from covey._search.space import Range
 
 # What a saved fleet holds of its population. All else follows from ranking the scores again.
 Record = dict[str, Any]
+
+_BATCH_SIZE = "batch_size"
 
 
 class Replay(NamedTuple):
@@ -97,7 +101,24 @@ def require_restored(members: Sequence[Member]) -> None:
             member.unrestored.remove(key)
 
 
-def _knobs_of(members: Sequence[Member], policy: PBT, copier: Copier) -> list[Hyperparameters]:
+def _batchings(members: Sequence[Member], bounds: Range, data: CallData) -> dict[Member, Batching]:
+    """The batch sizes that the call was given. Empty if the key names an optimizer's option."""
+    if any(Option.is_in(_BATCH_SIZE, own) for own in members[0].optimizers):
+        return {}
+    ends = bounds._values or (bounds._low, bounds._high)
+    if not bounds._gives_sizes() or not all(type(end) is int and end > 0 for end in ends):
+        raise ValueError(
+            f"PBT cannot vary {_BATCH_SIZE!r} within {bounds!r}: it needs whole numbers from 1, "
+            "as covey.choice([16, 32, 64]) or covey.integer(16, 64) gives"
+        )
+    data.require_rebatching(max(ends))
+    sizes = data.batch_sizes()
+    return {member: Batching({_BATCH_SIZE: sizes[member]}) for member in members}
+
+
+def _knobs_of(
+    members: Sequence[Member], policy: PBT, copier: Copier, batchings: dict[Member, Batching]
+) -> list[Hyperparameters]:
     if len(members) < 2:
         raise ValueError("PBT needs at least two members")
     found, owners = [], dict[tuple[str, int], Member]()
@@ -111,7 +132,8 @@ def _knobs_of(members: Sequence[Member], policy: PBT, copier: Copier) -> list[Hy
                 f"as in member {members[0].index}"
             )
         try:
-            found.append(Hyperparameters(policy.space, own.roots, known=own.targets))
+            config = batchings.get(member)
+            found.append(Hyperparameters(policy.space, own.roots, config, known=own.targets))
         except ValueError as error:
             raise ValueError(f"member {member.index}: {error}") from None
         for key, attribute in found[-1].attributes.items():
@@ -131,6 +153,7 @@ class Population:
         self,
         members: Sequence[Member],
         policy: Policy,
+        trained_on: CallData,
         scored_on: CallData,
         is_whole: bool,
         fleet: Sequence[Member],
@@ -151,7 +174,11 @@ class Population:
         self._copier = (earlier and earlier.copier) or Copier(members)
         if self.keeps_best or isinstance(policy, PBT):
             self._copier.begin_call(fleet)
-        self._knobs = _knobs_of(members, policy, self._copier) if isinstance(policy, PBT) else []
+        bounds = self._space.get(_BATCH_SIZE)
+        self._batchings = _batchings(members, bounds, trained_on) if bounds else {}
+        self._knobs: list[Hyperparameters] = []
+        if isinstance(policy, PBT):
+            self._knobs = _knobs_of(members, policy, self._copier, self._batchings)
         pairs = zip(members, self._knobs, strict=False)
         self._attributes = {member: knobs.attributes for member, knobs in pairs if knobs.attributes}
         self._varies_more = bool(self._attributes) or any(
@@ -186,6 +213,26 @@ class Population:
             "copies": [],
             "best": {},
         }
+
+    def batch_sizes(self) -> dict[Member, int]:
+        """Empty unless PBT varies them."""
+        return {member: own[_BATCH_SIZE] for member, own in self._batchings.items()}
+
+    def restore_batch_sizes(self, are_given: bool) -> None:
+        """No object of a member holds its batch size, so that follows from the record."""
+        if not self._batchings:
+            return
+        first = [values[_BATCH_SIZE] for values in self._record["origins"]]
+        latest = first.copy()
+        for _, position, _, values in self._record["copies"]:
+            latest[position] = values[_BATCH_SIZE]
+        if are_given and list(self.batch_sizes().values()) not in (first, latest):
+            raise ValueError(
+                "PBT goes on with the batch sizes that it has chosen, so leave out batch_size, or "
+                "pass the one that it began with"
+            )
+        for own, size in zip(self._batchings.values(), latest, strict=True):
+            own[_BATCH_SIZE] = size
 
     def reconsider_stopped(self) -> None:
         """Whether they train depends on the data, so the first epoch would tell too late."""

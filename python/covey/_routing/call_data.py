@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -107,6 +107,33 @@ class CallData:
             for source in self.sources
         ]
         return self._with([source for source in narrowed if source.consumers])
+
+    def batch_sizes(self) -> dict[Member, int]:
+        consumers = (own for source in self.sources for own in source.consumers)
+        return {member: own.batch_size for own in consumers for member in own.members}
+
+    def rebatched(self, sizes: Mapping[Member, int]) -> "CallData":
+        return self._with(
+            [
+                source.only_for([part for own in source.consumers for part in own.rebatched(sizes)])
+                for source in self.sources
+            ]
+        )
+
+    def require_rebatching(self, largest: int) -> None:
+        """Refuses data that PBT could not cut into batches of any size up to this."""
+        for source in self.sources:
+            if type(source) is Batches:
+                raise source.error(
+                    f"PBT cannot vary 'batch_size', since a {type(source.data).__name__} makes its "
+                    "own batches; pass a Dataset, such as loader.dataset, or a tuple of tensors"
+                )
+            whole = (own._replace(batch_size=largest) for own in source.consumers if own.drops_last)
+            if 0 in map(source.steps, whole):
+                raise source.error(
+                    f"PBT cannot vary 'batch_size' up to {largest}, since drop_last would then "
+                    "leave no batch"
+                )
 
     def in_place(self) -> "CallData":
         """The sources whose reading runs none of the user's code."""
