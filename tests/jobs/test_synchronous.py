@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
 import covey
+from fake_gpus import Card
 from helpers import command, output_of, ps, script, states, wait_until
 
 SPACE = {"lr": covey.loguniform(1e-3, 1)}
@@ -119,6 +120,19 @@ def test_taking_turns_changes_nothing_and_members_that_fit_never_restart():
     assert (in_turns, in_turns.reports) == (together, together.reports)
     assert in_turns.lineage == together.lineage
     assert [copy.step for copy in in_turns.lineage] == [2, 4, 6]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("jobs_per_gpu", "starts"), [(1, 4 + 2), (2, 4)])
+def test_members_take_turns_on_gpus_only_if_they_must(jobs_per_gpu, starts, gpus):
+    gpus.install(Card(), Card())
+    results = covey.map(
+        lambda config: counting(config, epochs=2),
+        rising(4),
+        policy=pbt(),
+        jobs_per_gpu=jobs_per_gpu,
+    )
+    assert (results, notes()["start"]) == ([1] * 4, starts)
 
 
 def test_a_tie_does_not_depend_on_who_came_first():
