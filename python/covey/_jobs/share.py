@@ -1,50 +1,63 @@
-"""Moves the arrays and tensors within an object to shared memory."""
+"""Moves the arrays, tensors and lists of text within an object to shared memory."""
 
 import collections
+import contextlib
 import ctypes
 import functools
+import itertools
+import logging
+import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from covey._base.tensors import span_in_memory, span_of_array
+from covey._base.text import escape_directions
 from covey._jobs.identity import ATOMS
-from covey._jobs.pickling import shared_memory
+from covey._jobs.pickling import shared_memory, texts
 from covey._jobs.pickling.mapped import Mappings
 
 T = TypeVar("T")
 
-_Slot = tuple[Any, Callable[[Any], None] | None]
+# How the holder names a value, the value, and the way to replace it if there is one.
+_Slot = tuple[Any, Any, Callable[[Any], None] | None]
+_HOLD_NOTHING = (np.ndarray, torch.Tensor, type, types.ModuleType, ctypes.Array, texts.SharedTexts)
+_MOST_NAMED, _SAMPLE = 5, 100
 
 
 def share(obj: T) -> T:
-    """Gives `obj` with its arrays and tensors in shared memory, which jobs read without a copy.
+    """Gives `obj` with its arrays, tensors and long lists of text in shared memory, which jobs read
+    without a copy. It logs a warning that names any large part which it cannot share.
 
     It looks inside containers, objects such as Datasets, and closures, and changes them in place.
-    Arrays and tuples cannot be changed so; keep what it returns.
+    Arrays, tuples and lists of text cannot be changed so; keep what it returns.
     """
-    reached = _reach(obj)
+    reached = _Reach(obj)
     mappings = Mappings()
-    movable = {id(v): extent for v in reached.values() if (extent := _movable_extent(v, mappings))}
+    packed = {key: texts.Packed.of(value) for key, value in reached.texts.items()}
+    values = (*reached.values.values(), *(a for each in packed.values() for a in each.arrays))
+    movable = [(v, extent) for v in values if (extent := _movable_extent(v, mappings))]
+    _warn_of_unshared(reached)
     if not movable:
         return obj
-    moved = _SharedCopy(list(movable.values()))
-    arrays = {}
-    for key, extent in movable.items():
-        if isinstance(value := reached[key], np.ndarray):
-            arrays[key] = moved.array(value)
+    moved = _SharedCopy([extent for _, extent in movable])
+    new = {}
+    for value, extent in movable:
+        if isinstance(value, np.ndarray):
+            new[id(value)] = moved.array(value)
         else:
             moved.repoint(value, extent)
-    if not arrays:
-        return obj
-    for value in reached.values():
-        for inner, put in _slots(value):
-            if put is not None and (replacement := _replaced(inner, arrays)) is not inner:
+    for key, each in packed.items():
+        shared = texts.Packed(*(new[id(array)] for array in each.arrays))
+        new[key] = texts.unpacking(type(reached.texts[key]), shared)
+    for value in reached.values.values() if new else ():
+        for _, inner, put in _slots(value):
+            if put is not None and (replacement := _replaced(inner, new)) is not inner:
                 put(replacement)
-    result: T = _replaced(obj, arrays)
+    result: T = _replaced(obj, new)
     return result
 
 
@@ -87,20 +100,82 @@ class _SharedCopy:
             tensor.data = empty.set_(storage, 0, tensor.shape, tensor.stride())
 
 
-def _reach(start: Any) -> dict[int, Any]:
-    reached = {id(start): start}
-    waiting = [start]
-    while waiting:
-        for inner, _ in _slots(waiting.pop()):
-            if id(inner) not in reached:
-                reached[id(inner)] = inner
-                waiting.append(inner)
-    return reached
+class _Reach:
+    """All that an object holds, by id. The lists of text are apart, and their items left out."""
+
+    def __init__(self, start: Any) -> None:
+        self.values: dict[int, Any] = {}
+        self.texts: dict[int, Any] = {}
+        self.holders: dict[int, tuple[Any, Any]] = {}  # each with its key for the value
+        waiting = [start]
+        for value in waiting:
+            if texts.is_worth_packing(value):
+                self.texts[id(value)] = value
+                continue
+            self.values[id(value)] = value
+            for key, inner, _ in _slots(value):
+                if id(inner) not in self.holders and inner is not start:
+                    self.holders[id(inner)] = value, key if type(key) in ATOMS else ...
+                    waiting.append(inner)
+
+    def name(self, value: Any) -> str:
+        if id(value) not in self.holders:
+            return "obj"
+        holder, key = self.holders[id(value)]
+        above = self.holders.get(id(holder), (None, None))[1]
+        if key == "__dict__":
+            return self.name(holder)
+        is_item = isinstance(holder, (dict, list, tuple, collections.deque)) and above != "__dict__"
+        return self.name(holder) + (f"[{key!r}]" if is_item else f".{key}")
+
+
+def _private_bytes(value: Any, reached: _Reach, depth: int = 0) -> int:
+    """About how much of the value each job must copy. Only a long container's items count."""
+    if id(value) in reached.texts or isinstance(value, (texts.SharedTexts, ctypes.Array)):
+        return 0
+    if isinstance(value, torch.Tensor):
+        is_strided = value.layout == torch.strided
+        return value.nbytes if is_strided and not (value.is_cpu or value.is_meta) else 0
+    if isinstance(value, np.ndarray):
+        return _bytes_of(value.flat, value.size, reached, depth) if value.dtype.hasobject else 0
+    size = 0
+    with contextlib.suppress(Exception):
+        size = sys.getsizeof(value)
+    if isinstance(value, dict) and (depth or len(value) >= texts.LONG):
+        parts = itertools.chain.from_iterable(dict.items(value))
+        return size + _bytes_of(parts, 2 * len(value), reached, depth)
+    if isinstance(value, (list, tuple, set, frozenset)) and (depth or len(value) >= texts.LONG):
+        return size + _bytes_of(value, len(value), reached, depth)
+    if depth and type(attributes := getattr(value, "__dict__", None)) is dict:
+        return size + _bytes_of(attributes.values(), len(attributes), reached, depth)
+    return size
+
+
+def _bytes_of(items: Iterable[Any], count: int, reached: _Reach, depth: int) -> int:
+    first = itertools.islice(items, _SAMPLE if depth < 3 else 0)
+    sample = {id(item): item for item in first}.values()
+    size = sum(_private_bytes(item, reached, depth + 1) for item in sample)
+    return size * count // max(min(count, _SAMPLE), 1)
+
+
+def _warn_of_unshared(reached: _Reach) -> None:
+    sizes = ((_private_bytes(value, reached), value) for value in reached.values.values())
+    large = sorted((each for each in sizes if each[0] >= texts.LARGE), key=lambda each: -each[0])
+    parts = [
+        f"{reached.name(value)} ({type(value).__name__}, about {size / 1e6:,.0f} MB)"
+        for size, value in large[:_MOST_NAMED]
+    ]
+    parts += [f"{len(large) - _MOST_NAMED} more"] if len(large) > _MOST_NAMED else []
+    if parts:
+        logging.getLogger("covey").warning(
+            "covey: each job gets its own copy of what cannot be shared: %s. Arrays, tensors on "
+            "the CPU, and lists of text or of tuples with text can be.",
+            escape_directions(", ".join(parts)),
+        )
 
 
 def _slots(value: Any) -> Iterator[_Slot]:
-    """What `value` holds, each with the way to replace it, if there is one."""
-    if isinstance(value, (np.ndarray, torch.Tensor, type, types.ModuleType, ctypes.Array)):
+    if isinstance(value, _HOLD_NOTHING):
         return
     if isinstance(value, dict):
         yield from _items(value, list(dict.items(value)), dict.__setitem__)
@@ -108,15 +183,15 @@ def _slots(value: Any) -> Iterator[_Slot]:
         base = list if isinstance(value, list) else collections.deque
         yield from _items(value, list(enumerate(value)), base.__setitem__)
     elif isinstance(value, (tuple, set, frozenset)):
-        yield from ((inner, None) for inner in value if type(inner) not in ATOMS)
+        yield from ((at, inner, None) for at, inner in enumerate(value) if _matters(inner))
     elif isinstance(value, types.FunctionType):
         yield from _attributes(value, ["__closure__", "__defaults__", "__kwdefaults__"])
     elif isinstance(value, types.CellType):
         yield from _attributes(value, ["cell_contents"])
     elif isinstance(value, types.MethodType):
-        yield value.__self__, None
+        yield "__self__", value.__self__, None
     elif isinstance(value, functools.partial):
-        yield from ((inner, None) for inner in (value.func, value.args, value.keywords))
+        yield from ((name, getattr(value, name), None) for name in ("func", "args", "keywords"))
     slots = [
         name
         for kind in type(value).__mro__
@@ -127,10 +202,14 @@ def _slots(value: Any) -> Iterator[_Slot]:
     yield from _attributes(value, ["__dict__", *slots])
 
 
+def _matters(value: Any) -> bool:
+    return type(value) not in ATOMS or (type(value) in (str, bytes) and len(value) >= texts.LARGE)
+
+
 def _items(holder: Any, items: list[tuple[Any, Any]], put: Callable[..., None]) -> Iterator[_Slot]:
     for key, inner in items:
-        if type(inner) not in ATOMS:
-            yield inner, functools.partial(put, holder, key)
+        if _matters(inner):
+            yield key, inner, functools.partial(put, holder, key)
 
 
 def _attributes(holder: Any, names: list[str]) -> Iterator[_Slot]:
@@ -142,11 +221,11 @@ def _attributes(holder: Any, names: list[str]) -> Iterator[_Slot]:
         yield from _items(holder, [(name, inner)], object.__setattr__)
 
 
-def _replaced(value: Any, arrays: dict[int, Any]) -> Any:
+def _replaced(value: Any, new: dict[int, Any]) -> Any:
     is_tuple = type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields"))
-    if not is_tuple:
-        return arrays.get(id(value), value)
-    inner = [_replaced(item, arrays) for item in value]
-    if all(new is old for new, old in zip(inner, value, strict=True)):
+    if not is_tuple or id(value) in new:
+        return new.get(id(value), value)
+    inner = [_replaced(item, new) for item in value]
+    if all(now is old for now, old in zip(inner, value, strict=True)):
         return value
     return tuple.__new__(type(value), inner)

@@ -31,6 +31,7 @@ from covey._jobs.modules import user_modules
 from covey._jobs.modules.installed import PYTHONS_FOLDERS, is_users_file
 from covey._jobs.pickling import shared_memory
 from covey._jobs.pickling.mapped import Mappings
+from covey._jobs.pickling.texts import plain_type
 
 _LONGEST_MANIFEST = 2000
 _DEEPEST_WALK = 20_000
@@ -172,7 +173,7 @@ class _Hasher:
         self._word("end")
 
     def add(self, value: Any) -> None:
-        kind = type(value)
+        kind = plain_type(value)
         if self._fingerprints.root and self._add_path(value):
             return
         if kind in ATOMS:
@@ -275,7 +276,7 @@ class _Hasher:
         return place is not None
 
     def _add_object(self, value: Any) -> None:
-        kind = type(value)
+        kind = plain_type(value)
         if kind is list:
             self._add_all("list", value)
         elif kind is dict:

@@ -23,7 +23,7 @@ from covey._jobs import identity
 from covey._jobs.modules import import_hook
 from covey._jobs.modules.patches import Patch, apply_all
 from covey._jobs.modules.settings import Selection, Settings
-from covey._jobs.pickling import mapped, shared_memory
+from covey._jobs.pickling import mapped, shared_memory, texts
 from covey._jobs.pickling.errors import explain, failure
 from covey._jobs.pickling.shared_memory import BlockAddress
 from covey._jobs.pickling.tensor_buffers import (
@@ -186,6 +186,8 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_small_view(value)
         if shared_memory.is_plain_array(value):
             return self._reduce_array(value)
+        if isinstance(value, texts.SharedTexts):
+            return texts.unpacking, (texts.plain_type(value), value.packed)
         if isinstance(value, types.CodeType):
             return identity.reduce_code(value)
         reduced = identity.reduce_common(value) or super().reducer_override(value)
