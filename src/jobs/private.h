@@ -31,10 +31,13 @@ COVEY_API int covey_list_cores(int *ids, int capacity);
 
 /* ---- The Python server and its keepers, which fork through Python so that it stays sound ---- */
 
-/* Waits for a supervisor to ask for a keeper, and gives the socket that the keeper must serve; -1
- * once the owner has gone, or at once if it must not wait. Meanwhile it ends whatever a killed
- * keeper left behind. */
-COVEY_API int covey_server_next(int socket, pid_t owner, bool waits);
+/* Waits for a supervisor's message, and gives its length: "keeper KIND", with the `link` that the
+ * keeper must serve, or "imports KIND NEWS". It gives 0 if `other` can be read or it must not wait,
+ * and -1 once the owner has gone. Meanwhile it ends whatever a killed keeper left behind. */
+COVEY_API int64_t covey_server_next(int *link, char *message, int64_t capacity, int socket,
+                                    int other, pid_t owner, bool waits);
+/* In a child of the server: has it killed when the server ends. */
+COVEY_API void covey_server_follow(void);
 /* Moves the heap to huge pages where Linux allows it, which makes a fork three times as fast. */
 COVEY_API void covey_server_compact(void);
 COVEY_API void covey_server_forked(pid_t child);

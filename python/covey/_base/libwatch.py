@@ -7,7 +7,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-Saw = enum.IntEnum("Saw", "READ WRITE UPDATE LISTING SEARCH MODULE VARIABLE COMMAND TOO_LITTLE")
+Saw = enum.IntEnum(
+    "Saw", "READ WRITE UPDATE LISTING SEARCH MODULE VARIABLE COMMAND TOO_LITTLE OVERWRITE"
+)
 
 
 class Sighting(ctypes.Structure):
@@ -24,10 +26,11 @@ def library() -> Any:
         return None
     number = ctypes.POINTER(ctypes.c_int64)
     loaded.covey_watch_start.argtypes = ctypes.c_char_p, ctypes.c_char_p
+    loaded.covey_watch_trial.argtypes = ctypes.c_char_p, ctypes.c_char_p
     loaded.covey_watch_note.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_int64
     loaded.covey_watch_next.argtypes = ctypes.POINTER(Sighting), number, number, ctypes.c_bool
     loaded.covey_watch_next.restype = ctypes.c_void_p
-    loaded.covey_watch_searching.restype = ctypes.c_bool
+    loaded.covey_watch_searching.restype = loaded.covey_watch_trial.restype = ctypes.c_bool
     loaded.covey_watch_start.restype = loaded.covey_watch_is_full.restype = ctypes.c_bool
     return loaded
 

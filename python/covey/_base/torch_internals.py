@@ -311,6 +311,13 @@ TF32_SETTINGS: tuple[Callable[[], Any], ...] = (
 # What jobs need
 
 COMPILER = "torch._dynamo"
+# `is_available` and `device_count` ask one of these, and keep no answer until CUDA has started.
+GPU_COUNTERS = [
+    (holder, name)
+    for holder, name in ((torch._C, "_cuda_getDeviceCount"), (torch.cuda, "_device_count_nvml"))
+    if hasattr(holder, name)
+]
+OPERATOR_REGISTRIES = ("torch.library", "torch._library")
 AUTOCAST_SETTINGS = ("device", "fast_dtype", "_enabled")
 when_cuda_starts: Callable[[Any], None] = torch.cuda._lazy_call
 

@@ -57,6 +57,7 @@ class _Batch(MapCall):
             fingerprints.of_item(overrides),
             settings,
             self._name,
+            self._kind,
             (context.data, self._function.data, sent.data),
             work.pack_mapped(self._function, sent),
             (

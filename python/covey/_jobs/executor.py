@@ -159,8 +159,9 @@ class _JobQueue:
         dump = functools.partial(pickle_for_job, arena=self._arena, held=held)
         function = dump(fn, name)
         call = dump(Arguments(arguments, keywords), "the call", after=function)
-        context = dump(Context(fn), "the context", with_settings=False)
-        pickles = context.data, function.data, call.data
+        context = Context(fn)
+        pickles = dump(context, "the context", with_settings=False).data, function.data, call.data
+        kind = context.kind_of(fn)
         shown = arguments[0] if len(arguments) == 1 else keywords or arguments
         future = _Future(self)
         with self._lock, Interrupts():
@@ -170,7 +171,7 @@ class _JobQueue:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             libprivate.check_job_count(len(self._tasks) + 1)
             index = self._submitted
-            message = self._run.job_message(b"%d" % index, shown, name, pickles)
+            message = self._run.job_message(b"%d" % index, shown, name, kind, pickles)
             self._submitted += 1
             label = escape_directions(f"job {index} ({name})")
             self._tasks[index] = _Submission(future, label, held)

@@ -186,6 +186,7 @@ class MapCall:
         copies_shell_variables = bool(self._backend and self._backend._needs_shells_variables)
         imports = fingerprints.late_imports
         context = Context(self._fn, imports, bool(self._backend), copies_shell_variables)
+        self._kind = context.kind_of(self._fn)
         if self.folder:
             modules = work.pack_modules(context.sources, self._function, fingerprints)
             run.send("work", lines, modules, self._first_index)
@@ -214,7 +215,7 @@ class MapCall:
         pickles = context.data, self._function.data, sent.data
         key = work.key_of(item, sent, fingerprints) if self.folder else b"%d" % index
         mapped = work.pack_mapped(self._function, sent)
-        return run.job_message(key, item, self._name, pickles, mapped)
+        return run.job_message(key, item, self._name, self._kind, pickles, mapped)
 
     @escaping_errors
     def follow(self, run: Run, has_bar: bool) -> None:

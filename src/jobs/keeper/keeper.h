@@ -54,5 +54,8 @@ int keeper_main(void);
 
 /* The server is a Python process that has imported PyTorch and does nothing but fork keepers.
  * This gives a socket to a new keeper, or -1 with errno set. The keeper may take seconds to answer,
- * and the socket closes if the server fails. */
-int server_request_keeper(int server);
+ * and the socket closes if the server fails. The keeper may already have what earlier jobs of this
+ * `kind` imported. An empty kind asks for a cold one. */
+int server_request_keeper(int server, field kind);
+/* Passes on what a job says of its imports, or drops it if the server is far behind. */
+void server_tell(int server, field kind, field news);

@@ -14,38 +14,46 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* One byte that carries a descriptor. */
+/* A message that may carry a descriptor. */
 typedef struct envelope {
-    char byte;
     struct iovec data;
     alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     struct msghdr header;
 } envelope;
 
-static void prepare(envelope *e)
+static void prepare(envelope *e, char *message, size_t length)
 {
-    *e = (envelope){.data = {&e->byte, 1}};
+    *e = (envelope){.data = {message, length}};
     e->header = (struct msghdr){.msg_iov = &e->data,
                                 .msg_iovlen = 1,
                                 .msg_control = e->control,
                                 .msg_controllen = sizeof e->control};
 }
 
-int server_request_keeper(int server)
+int server_request_keeper(int server, field kind)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
         return -1;
+    SCOPED text message = {0};
+    PACK(&message, STRING("keeper"), BYTES(kind));
     envelope e;
-    prepare(&e);
+    prepare(&e, message.data, message.length);
     struct cmsghdr *rights = (struct cmsghdr *)e.control;
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     rights->cmsg_len = CMSG_LEN(sizeof(int));
     memcpy(CMSG_DATA(rights), &ends[1], sizeof(int));
-    int cause = sendmsg(server, &e.header, MSG_NOSIGNAL) == 1 ? 0 : errno;
+    int cause = sendmsg(server, &e.header, MSG_NOSIGNAL) > 0 ? 0 : errno;
     close(ends[1]);
     return cause ? close_and_fail(ends[0], cause) : ends[0];
+}
+
+void server_tell(int server, field kind, field news)
+{
+    SCOPED text message = {0};
+    PACK(&message, STRING("imports"), BYTES(kind), BYTES(news));
+    send(server, message.data, message.length, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 static pids keepers;
@@ -57,6 +65,11 @@ void covey_server_forked(pid_t child)
         close(signals);
     else
         LIST_ADD(keepers, child);
+}
+
+void covey_server_follow(void)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
 static void reap_keepers(void)
@@ -71,31 +84,40 @@ static void reap_keepers(void)
     }
 }
 
-int covey_server_next(int socket, pid_t owner, bool waits)
+int64_t covey_server_next(int *link, char *message, int64_t capacity, int socket, int other,
+                          pid_t owner, bool waits)
 {
     if (signals < 0) {
         signals = open_signals();
         prctl(PR_SET_CHILD_SUBREAPER, 1);
     }
     SCOPED_FD int owner_watch = watch_process(owner);
-    int received = -1;
-    for (bool is_open = getppid() == owner; is_open && received < 0;) {
-        struct pollfd ready[] = {
-            {socket, POLLIN, 0}, {signals, POLLIN, 0}, {owner_watch, POLLIN, 0}};
+    *link = -1;
+    while (getppid() == owner) {
+        struct pollfd ready[] = {{socket, POLLIN, 0},
+                                 {signals, POLLIN, 0},
+                                 {owner_watch, POLLIN, 0},
+                                 {other, POLLIN, 0}};
         if (poll(ready, LENGTH(ready), waits ? -1 : 0) == 0)
+            return 0;
+        if (take_signals(signals) || ready[2].revents)
             break;
-        is_open = !take_signals(signals) && !ready[2].revents;
         reap_keepers();
-        if (!is_open || !ready[0].revents)
+        if (ready[3].revents)
+            return 0;
+        if (!ready[0].revents)
             continue;
         envelope e;
-        prepare(&e);
-        is_open = recvmsg(socket, &e.header, MSG_CMSG_CLOEXEC) > 0;
-        struct cmsghdr *rights = is_open ? CMSG_FIRSTHDR(&e.header) : NULL;
+        prepare(&e, message, (size_t)capacity);
+        ssize_t length = recvmsg(socket, &e.header, MSG_CMSG_CLOEXEC);
+        if (length <= 0)
+            break;
+        struct cmsghdr *rights = CMSG_FIRSTHDR(&e.header);
         if (rights)
-            memcpy(&received, CMSG_DATA(rights), sizeof received);
+            memcpy(link, CMSG_DATA(rights), sizeof *link);
+        return e.header.msg_flags & MSG_TRUNC ? 0 : length;
     }
-    return received;
+    return -1;
 }
 
 void covey_server_compact(void)

@@ -103,7 +103,10 @@ void take_outcome(supervisor *s, attempt *a, field message)
     const char *kind = take_string(&message);
     if (o->kind)
         return;
-    o->kind = equal(kind, "returned") ? RETURNED : equal(kind, "raised") ? RAISED : COULD_NOT_SAVE;
+    o->kind = equal(kind, "returned") ? RETURNED
+              : equal(kind, "raised") ? RAISED
+              : equal(kind, "stale")  ? NEEDS_COLD_START
+                                      : COULD_NOT_SAVE;
     o->result_bytes = take_number(&message);
     int64_t allocated = take_number(&message);
     text *parts[] = {&o->message, &o->trace, &o->details, &o->summary, NULL};

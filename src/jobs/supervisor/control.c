@@ -95,6 +95,8 @@ static covey_status serve(text *answer, supervisor *s, attempt *a, field message
         notice_once(s, take_string(&message));
     } else if (equal(verb, "inputs")) {
         take_inputs(s, a, take_field(&message));
+    } else if (equal(verb, "imports")) {
+        take_imports(s, a, take_field(&message));
     } else if (equal(verb, "outcome")) {
         take_outcome(s, a, message);
     } else {
@@ -132,7 +134,7 @@ void read_from_client(supervisor *s, client *c)
             break;
         }
         attempt *a = equal(verb, "cancel") ? NULL : attempt_with(s, take_number(&rest));
-        if (a && s->role == BRANCH && !equal(verb, "outcome")) {
+        if (a && s->role == BRANCH && !equal(verb, "outcome") && !equal(verb, "imports")) {
             ask_head(s, a, c, question);
             continue;
         }

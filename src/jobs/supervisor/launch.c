@@ -52,7 +52,25 @@ void close_keeper(keeper_link *keeper)
     free(keeper);
 }
 
-static keeper_link *get_keeper(supervisor *s)
+/* Python jobs of one kind can start from the same imports. */
+static void pack_kind(text *kind, const supervisor *s, const attempt *a)
+{
+    const job *j = job_of(s, a);
+    PACK(kind, BYTES(take_field(&(field){j->payload, j->payload_length})),
+         NUMBER(a->gpu_slots.count));
+}
+
+void take_imports(supervisor *s, attempt *a, field news)
+{
+    if (!s->runs_python || !a->keeper)
+        return;
+    SCOPED text kind = {0};
+    pack_kind(&kind, s, a);
+    server_tell(s->server, field_of(&kind), news);
+    a->keeper->serves_once = true; /* the next one will have these imports */
+}
+
+static keeper_link *get_keeper(supervisor *s, const attempt *a)
 {
     while (s->idle_keepers.count) {
         keeper_link *idle = s->idle_keepers.items[--s->idle_keepers.count];
@@ -62,7 +80,11 @@ static keeper_link *get_keeper(supervisor *s)
         close_keeper(idle);
     }
     pid_t pid = 0;
-    int fd = s->runs_python ? server_request_keeper(s->server) : spawn_self(&pid, "--keep");
+    SCOPED text kind = {0};
+    if (s->runs_python && !job_of(s, a)->starts_cold)
+        pack_kind(&kind, s, a);
+    int fd = s->runs_python ? server_request_keeper(s->server, field_of(&kind))
+                            : spawn_self(&pid, "--keep");
     if (fd < 0)
         return NULL;
     keeper_link *keeper = allocate(1, sizeof *keeper);
@@ -195,7 +217,7 @@ void launch(supervisor *s, attempt *a)
     file_path dir = folder_job_path(s->home, JOB_FOLDER, job_of(s, a)->id);
     if (mkdir(dir.string, 0777) && errno != EEXIST) {
         halt(s, COVEY_SYSTEM, "cannot make the folder %.200s: %s", dir.string, strerror(errno));
-    } else if (!(a->keeper = get_keeper(s))) {
+    } else if (!(a->keeper = get_keeper(s, a))) {
         halt(s, COVEY_SYSTEM, "cannot start a process for a job: %s", strerror(errno));
     } else {
         a->phase = RUNNING;

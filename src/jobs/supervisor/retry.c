@@ -172,6 +172,11 @@ static bool was_killed_for_memory(const attempt *a, const exit_report *r, field 
 
 bool should_retry(supervisor *s, attempt *a, const exit_report *r, text *message)
 {
+    if (a->outcome.kind == NEEDS_COLD_START && !job_of(s, a)->starts_cold) {
+        job_of(s, a)->starts_cold = true;
+        text_set(message, "%s", text_string(&a->outcome.message));
+        return true;
+    }
     field evidence = a->stopped == SHORT_OF_MEMORY ? NO_BYTES
                      : a->outcome.kind == RAISED   ? field_of(&a->outcome.trace)
                                                    : last_error_in(r->tail);

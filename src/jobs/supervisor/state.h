@@ -32,6 +32,7 @@ typedef struct job {
     /* What earlier attempts showed that it needs; zero for the run's default. */
     portion portion;
     int64_t host_memory;
+    bool starts_cold; /* with no package imported ahead of it */
 
     int64_t latest_state, best_state; /* the names of the states that it has saved; or 0 */
     int64_t standing_reports;         /* all that it made before a pause, if none will come again */
@@ -66,7 +67,7 @@ typedef struct node {
 
 /* What a Python job says of itself just before it ends. */
 typedef struct outcome {
-    enum { SAID_NOTHING, RETURNED, RAISED, COULD_NOT_SAVE } kind;
+    enum { SAID_NOTHING, RETURNED, RAISED, COULD_NOT_SAVE, NEEDS_COLD_START } kind;
     bool follows_stop;
     int64_t result_bytes;
     text message, trace, details, summary;
@@ -345,6 +346,7 @@ int free_port(supervisor *s);
 void launch(supervisor *s, attempt *a);
 void announce_start(supervisor *s, const attempt *a, const char *devices);
 void close_keeper(keeper_link *keeper);
+void take_imports(supervisor *s, attempt *a, field news);
 
 /* attempt.c */
 attempt *add_attempt(supervisor *s, int index);

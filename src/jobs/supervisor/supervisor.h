@@ -40,13 +40,14 @@
  *   layout TOKEN LAYOUT -> LAYOUT            (the first that any job gave)
  *   notice TOKEN TEXT
  *   inputs TOKEN SIGHTINGS                   (each of jobs/watch/watch.h, and then its name)
- *   outcome TOKEN returned|raised|unsaved RESULT_BYTES GPU_PEAK MESSAGE TRACE DETAILS SUMMARY
- *           IGNORES_SIGTERM
+ *   imports TOKEN NEWS                       (for the Python server)
+ *   outcome TOKEN returned|raised|unsaved|stale RESULT_BYTES GPU_PEAK MESSAGE TRACE DETAILS SUMMARY
+ *           IGNORES_SIGTERM                  (a stale job runs again, from a cold start)
  *   cancel ID...
  * Or the answer is "refused MESSAGE STATUS".
  *
  * A command's payload packs its arguments. In them a zero byte and the first letter of seed, dir or
- * port stands for that value.
+ * port stands for that value. A Python job's payload packs its kind and its pickles.
  *
  * On a cluster, the supervisor beside the caller has the ROLE "head", and one on each node the ROLE
  * "branch". Whoever carries a branch's messages says "join NAME" on the head's control socket, and

@@ -9,6 +9,7 @@
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 enum { NO_DESCRIPTOR = INT_MAX };
@@ -108,6 +109,35 @@ static DIR *listed(DIR *listing, const char *name)
     return listing;
 }
 
+/* A job makes the same import as a trial does, so only the job may write to its files. The empty
+ * name fails to open. */
+static const char *spared(const char *name, bool overwrites)
+{
+    if (!is_trial() || !overwrites || is_ignored(name))
+        return name;
+    journal_add((sighting){SAW_OVERWRITE, NO_FILE}, name, strlen(name));
+    return "";
+}
+
+static const char *to_open(const char *name, int flags)
+{
+    return spared(name, (flags & O_ACCMODE) != O_RDONLY && !(flags & O_EXCL));
+}
+
+static const char *to_stream(const char *name, const char *mode)
+{
+    return spared(name, *mode != 'r' || strchr(mode, '+'));
+}
+
+/* Allocators call this as they start, so it must not look up a symbol. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
+COVEY_API char *getenv(const char *name)
+{
+    if (is_trial())
+        journal_add((sighting){SAW_VARIABLE, NO_FILE}, name, strlen(name));
+    return secure_getenv(name);
+}
+
 /* Each defines a function, in which `real` is the one that it hides. */
 #define BIND(name)                                                                                 \
     static __typeof__(name) *real;                                                                 \
@@ -137,18 +167,18 @@ static DIR *listed(DIR *listing, const char *name)
 /* clang-format off */
 /* NOLINTBEGIN: the names and signatures are the C library's. */
 typedef const char *file_name;
-WRAP_WITH_MODE(open, (file_name p, int flags, ...), opened(real(p, flags, mode), AT_FDCWD, p, flags))
-WRAP_WITH_MODE(open64, (file_name p, int flags, ...), opened(real(p, flags, mode), AT_FDCWD, p, flags))
-WRAP_WITH_MODE(openat, (int at, file_name p, int flags, ...), opened(real(at, p, flags, mode), at, p, flags))
-WRAP_WITH_MODE(openat64, (int at, file_name p, int flags, ...), opened(real(at, p, flags, mode), at, p, flags))
-WRAP(int, __open_2, (file_name p, int flags), opened(real(p, flags), AT_FDCWD, p, flags))
-WRAP(int, __open64_2, (file_name p, int flags), opened(real(p, flags), AT_FDCWD, p, flags))
-WRAP(int, __openat_2, (int at, file_name p, int flags), opened(real(at, p, flags), at, p, flags))
-WRAP(int, __openat64_2, (int at, file_name p, int flags), opened(real(at, p, flags), at, p, flags))
-WRAP(int, creat, (file_name p, mode_t mode), changed(real(p, mode), AT_FDCWD, p))
-WRAP(int, creat64, (file_name p, mode_t mode), changed(real(p, mode), AT_FDCWD, p))
-WRAP(FILE *, fopen, (file_name p, const char *mode), streamed(real(p, mode), p, mode))
-WRAP(FILE *, fopen64, (file_name p, const char *mode), streamed(real(p, mode), p, mode))
+WRAP_WITH_MODE(open, (file_name p, int flags, ...), opened(real(to_open(p, flags), flags, mode), AT_FDCWD, p, flags))
+WRAP_WITH_MODE(open64, (file_name p, int flags, ...), opened(real(to_open(p, flags), flags, mode), AT_FDCWD, p, flags))
+WRAP_WITH_MODE(openat, (int at, file_name p, int flags, ...), opened(real(at, to_open(p, flags), flags, mode), at, p, flags))
+WRAP_WITH_MODE(openat64, (int at, file_name p, int flags, ...), opened(real(at, to_open(p, flags), flags, mode), at, p, flags))
+WRAP(int, __open_2, (file_name p, int flags), opened(real(to_open(p, flags), flags), AT_FDCWD, p, flags))
+WRAP(int, __open64_2, (file_name p, int flags), opened(real(to_open(p, flags), flags), AT_FDCWD, p, flags))
+WRAP(int, __openat_2, (int at, file_name p, int flags), opened(real(at, to_open(p, flags), flags), at, p, flags))
+WRAP(int, __openat64_2, (int at, file_name p, int flags), opened(real(at, to_open(p, flags), flags), at, p, flags))
+WRAP(int, creat, (file_name p, mode_t mode), changed(real(spared(p, true), mode), AT_FDCWD, p))
+WRAP(int, creat64, (file_name p, mode_t mode), changed(real(spared(p, true), mode), AT_FDCWD, p))
+WRAP(FILE *, fopen, (file_name p, const char *mode), streamed(real(to_stream(p, mode), mode), p, mode))
+WRAP(FILE *, fopen64, (file_name p, const char *mode), streamed(real(to_stream(p, mode), mode), p, mode))
 WRAP(DIR *, opendir, (file_name p), listed(real(p), p))
 WRAP(int, mkdir, (file_name p, mode_t mode), changed(real(p, mode), AT_FDCWD, p))
 WRAP(int, unlink, (file_name p), changed(real(p), AT_FDCWD, p))

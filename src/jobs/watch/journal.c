@@ -32,13 +32,13 @@ typedef struct header {
     _Atomic uint64_t slots[]; /* a hash set of what has been added */
 } header;
 
-static struct {
+static struct journal {
     header *header;
     char *entries;
     int64_t slot_count, capacity;
     char path[LONGEST_NAME];
-    bool is_child;
-} journal;
+    bool is_child, is_trial;
+} journal, before_trial;
 
 static _Thread_local bool thread_is_searching;
 
@@ -63,6 +63,24 @@ bool covey_watch_start(const char *path, const char *ignored)
     journal.capacity = (char *)mapped + size - journal.entries;
     journal.header = mapped;
     return true;
+}
+
+bool covey_watch_trial(const char *path, const char *ignored)
+{
+    if (path) {
+        before_trial = journal;
+        journal.is_trial = covey_watch_start(path, ignored);
+    } else if (journal.is_trial) {
+        char *start = (char *)journal.header, *end = journal.entries + journal.capacity;
+        journal = before_trial;
+        munmap(start, (size_t)(end - start));
+    }
+    return journal.is_trial;
+}
+
+bool is_trial(void)
+{
+    return journal.is_trial;
 }
 
 bool is_watching(void)

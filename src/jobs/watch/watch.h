@@ -18,6 +18,7 @@ typedef enum sighting_kind {
     SAW_VARIABLE,
     SAW_COMMAND,    /* whose name packs its time, its directory and its words */
     SAW_TOO_LITTLE, /* whose name says why */
+    SAW_OVERWRITE,  /* which a trial has prevented */
 } sighting_kind;
 
 typedef struct sighting {
@@ -28,6 +29,9 @@ typedef struct sighting {
 /* `path` names a memory file that all of a job's processes share. The first gives `ignored`: the
  * starts of paths that are never inputs, each followed by a newline. */
 COVEY_API bool covey_watch_start(const char *path, const char *ignored);
+/* Tries an import with a journal of its own, until it is called with NULL. Meanwhile it also lists
+ * the variables that C code reads, and fails every opening that could overwrite a file. */
+COVEY_API bool covey_watch_trial(const char *path, const char *ignored);
 /* While it is true, this thread's listings are left out. Gives what it was. */
 COVEY_API bool covey_watch_searching(bool is_searching);
 /* Adds what only the caller can know. */
@@ -42,6 +46,7 @@ COVEY_API bool covey_watch_is_full(void);
 bool is_watching(void);
 bool is_searching(void);
 bool is_child(void);
+bool is_trial(void);
 const char *journal_path(void);
 bool is_ignored(const char *path);
 void journal_add(sighting seen, const char *name, size_t length);

@@ -19,9 +19,8 @@ _GO_BETWEENS = {
 _CONFIGURERS = {"omegaconf", "hydra", "click", "configargparse"}
 
 
-def _reader() -> types.FrameType | None:
+def reader(frame: types.FrameType | None) -> types.FrameType | None:
     """The frame on whose behalf the environment is read; None if that is a library's own affair."""
-    frame: types.FrameType | None = sys._getframe(2)
     while frame:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package in _CONFIGURERS:
@@ -56,7 +55,7 @@ def watch(note: Callable[[str], None]) -> None:
     copiers: set[tuple[types.CodeType, int]] = set()
 
     def get_noted(self: Any, name: Any) -> Any:
-        frame = _reader()
+        frame = reader(sys._getframe(1))
         if frame and isinstance(name, (str, bytes)):
             text = os.fsdecode(name)
             # A copy reads them all, and most differ from one login to the next.
@@ -65,7 +64,7 @@ def watch(note: Callable[[str], None]) -> None:
         return get(self, name)
 
     def iterate_noted(self: Any) -> Iterator[Any]:
-        if frame := _reader():
+        if frame := reader(sys._getframe(1)):
             copiers.add((frame.f_code, frame.f_lineno))
         del frame
         yield from iterate(self)

@@ -1,6 +1,8 @@
 """What a job takes over from its caller, so that it behaves as the caller's own call would."""
 
 import contextlib
+import copy
+import hashlib
 import importlib.machinery
 import logging
 import os
@@ -13,6 +15,7 @@ from typing import Any
 
 import torch
 
+from covey._base import labels
 from covey._jobs.identity import main_globals
 from covey._jobs.modules.installed import is_users_file
 from covey._jobs.modules.user_modules import ModuleSources, late_imports
@@ -59,6 +62,10 @@ def _setting(name: str) -> Any:
     with contextlib.suppress(RuntimeError, AttributeError):
         return _SETTINGS[name][0]()
     return None
+
+
+def settings() -> dict[str, Any]:
+    return {name: value for name in _SETTINGS if (value := _setting(name)) is not None}
 
 
 def _umask() -> int | None:
@@ -113,9 +120,24 @@ class Context:
         self.path = [entry for entry in path if is_users_file(entry)] if is_remote else path
         self.folder, self.arguments = os.getcwd(), sys.argv
         self.umask, self.cores = _umask(), given_cores()
-        self.settings = {name: value for name in _SETTINGS if (value := _setting(name)) is not None}
+        self.settings = settings()
         main = main_globals()
         self.main = {name: main[name] for name in main.keys() & {"__file__", "__package__"}}
+
+    def without_sources(self) -> "Context":
+        other = copy.copy(self)
+        other.sources = ModuleSources({})
+        return other
+
+    def kind_of(self, function: Any) -> bytes:
+        """Jobs of one kind share a warm server. A function that is edited keeps its kind."""
+        function = getattr(function, "func", function)
+        name = labels.name_of(function)
+        code = function.__code__ if isinstance(function, types.FunctionType) else None
+        place = code and (function.__module__, function.__qualname__)
+        names = code.co_names if code and name == "<lambda>" else ()
+        described = name, place, names, vars(self.without_sources())
+        return hashlib.sha256(ascii(described).encode()).digest()[:16]
 
     def apply(self, variables: dict[str, str]) -> None:
         of_node = self.fallbacks | dict(os.environ) if self.is_remote else {}
@@ -145,7 +167,9 @@ class Context:
             os.sched_setaffinity(0, self.cores)
 
     def _replace_main(self) -> None:
-        main = types.ModuleType("__main__")
+        # A warm server has replaced it already, and its packages may hold that one.
+        main = sys.modules["__main__"]
+        main = main if main.__spec__ else types.ModuleType("__main__")
         vars(main).update(self.main, __builtins__=sys.modules["builtins"])
         # Under this name, multiprocessing's children do not run the caller's script.
         name = f"{main.__package__ or ''}.__main__".lstrip(".")

@@ -31,6 +31,7 @@ from covey._jobs.job import job
 from covey._jobs.pickling.pickler import Arguments, PickleData, Unpickled, WithPolicy
 from covey._jobs.process.generators import seed_cpu_generators
 from covey._jobs.process.population import PolicyStop
+from covey._jobs.warm.job_imports import Imported, JobImports
 
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACE = 1 << 20
@@ -172,7 +173,7 @@ def _tell_failure(error: BaseException) -> None:
     job()._ask("outcome", "raised", 0, 0, message, trace, details)
 
 
-def _work(launch: bytes, pools: Any) -> int:
+def _work(launch: bytes, pools: Any, imported: Imported) -> int:
     variables, payload = wire.unpack(launch)[2:]
     assigned = dict(os.fsdecode(each).split("=", 1) for each in wire.unpack(variables))
     os.environ.update(assigned)
@@ -181,7 +182,7 @@ def _work(launch: bytes, pools: Any) -> int:
     pid = os.getpid()
     try:
         result_path, order = wire.unpack(payload)
-        *pickles, is_durable = pickle.loads(order)
+        *pickles, is_durable = pickle.loads(wire.unpack(order)[1])
         _set_signals()
         context = Unpickled(pickles[0]).value
         context.apply(assigned)
@@ -190,6 +191,7 @@ def _work(launch: bytes, pools: Any) -> int:
         _take_resources(pools)
         folder = os.path.dirname(os.path.dirname(os.fsdecode(result_path)))
         witness = inputs.Witness(folder, context.sources.files) if is_durable else None
+        JobImports(imported, job()._ask, (context.without_sources(), assigned)).intercept()
         result = _call(tuple(pickles), witness)
         if os.getpid() != pid:
             return 0
@@ -212,10 +214,10 @@ def _work(launch: bytes, pools: Any) -> int:
     return 0
 
 
-def run_job(launch: bytes, pools: Any) -> NoReturn:
+def run_job(launch: bytes, imported: Imported, pools: Any) -> NoReturn:
     status = 1
     try:
-        status = _work(launch, pools)
+        status = _work(launch, pools, imported)
     except SystemExit as leaving:  # in a process that the job has forked
         status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
     except BaseException:

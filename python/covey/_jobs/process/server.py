@@ -1,7 +1,7 @@
 """The fork server: a fresh Python that has imported PyTorch, and used neither CUDA nor a thread.
 
-Each calling process starts one server and keeps it. The server forks keepers. A keeper forks one
-job at a time, and waits for it.
+Each calling process starts one server and keeps it. The server forks keepers, or has a warm server
+do so. A keeper forks one job at a time, and waits for it.
 """
 
 import atexit
@@ -26,14 +26,17 @@ from covey._base.libprivate import lib
 from covey._base.torch_internals import COMPILER
 from covey._jobs.pickling.shared_memory import memory_file
 from covey._jobs.process.cores import give_cores, unbinding_variables
+from covey._jobs.process.warm_servers import LONGEST_MESSAGE, WarmServers
+from covey._jobs.warm.hazards import cuda_status
+from covey._jobs.warm.job_imports import Imported
+from covey._jobs.warm.step import THREAD_COUNTS
 
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # Python or PyTorch reads these variables as it starts, so a change needs a new server.
 _READ_AT_START = (
     *("PYTHON", "LD_", "LANG", "LC_", "PYTORCH_", "TORCH", "ATEN_", "NPY_"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_"),
 )
-_NOT_READ_AT_START = (*_THREAD_COUNTS, "TORCHINDUCTOR_CACHE_DIR")
+_NOT_READ_AT_START = (*THREAD_COUNTS, "TORCHINDUCTOR_CACHE_DIR")
 
 # Garbage collection during the import would only waste time.
 _BOOT = (
@@ -55,7 +58,7 @@ class Server:
 
     def __init__(self) -> None:
         self._settings = _start_settings()
-        environment = os.environ | dict.fromkeys(_THREAD_COUNTS, "1") | unbinding_variables()
+        environment = os.environ | dict.fromkeys(THREAD_COUNTS, "1") | unbinding_variables()
         # With these two settings, no import starts CUDA to count the GPUs.
         environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         environment.pop("CUDA_VISIBLE_DEVICES", None)
@@ -131,67 +134,86 @@ os.register_at_fork(after_in_child=_forget)
 atexit.register(_forget)
 
 
-def _refuse_started_cuda() -> None:
-    with contextlib.suppress(OSError):
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
-            sys.exit(
-                "Starting Python or importing torch also starts CUDA here, so jobs could not use "
-                "it. Look for a sitecustomize.py, a .pth file or a PyTorch plug-in that does so."
-            )
-
-
 def serve(fd: int, owner: int) -> NoReturn:
     importlib.import_module("numpy.random")
     entry = importlib.import_module("covey._jobs.process.entry")
     pools = importlib.import_module("threadpoolctl").ThreadpoolController()
-    run_job = functools.partial(entry.run_job, pools=pools)
-    _prepare_to_fork(entry)
-    # The first jobs need not wait for what only makes later ones faster.
-    for _ in range(covey_lib.covey_available_cores()):
-        if (link := lib.covey_server_next(fd, owner, False)) >= 0:
-            _fork_keeper(fd, link, run_job, serves_once=True)
-    # Building any optimizer imports this module, which would cost every job a second or two.
-    importlib.import_module(COMPILER)
-    _prepare_to_fork(entry)
-    lib.covey_server_compact()
-    while (link := lib.covey_server_next(fd, owner, True)) >= 0:
-        _fork_keeper(fd, link, run_job, serves_once=False)
-    os._exit(0)
+    _Serving(fd, owner, entry, functools.partial(entry.run_job, pools=pools)).run()
 
 
-def _prepare_to_fork(entry: ModuleType) -> None:
-    entry.prepare_server()
-    _refuse_started_cuda()
-    # A job's garbage collector then leaves these objects alone, so their pages stay shared.
-    gc.freeze()
+class _Serving:
+    def __init__(
+        self, fd: int, owner: int, entry: ModuleType, run_job: Callable[[bytes, Imported], None]
+    ) -> None:
+        self._fd, self._owner, self._entry, self._run_job = fd, owner, entry, run_job
+        self._buffer = ctypes.create_string_buffer(LONGEST_MESSAGE)
+        # A warm keeper serves once, since the next job may be of another kind.
+        self._warm = WarmServers(fd, functools.partial(self._keep, serves_once=True), self._fork)
 
+    def run(self) -> NoReturn:
+        self._prepare_to_fork()
+        # The first jobs need not wait for what only makes later ones faster.
+        news = []
+        for _ in range(covey_lib.covey_available_cores()):
+            link, fields = self._next(waits=False)
+            if link >= 0:
+                self._fork(link, serves_once=True)
+            else:
+                news.append((link, fields))
+        # Building any optimizer imports this module, which would cost every job a second or two.
+        importlib.import_module(COMPILER)
+        self._prepare_to_fork()
+        lib.covey_server_compact()
+        while True:
+            link, fields = news.pop(0) if news else self._next(waits=True)
+            if link >= 0:
+                self._warm.start_keeper(fields[1], link)
+            elif fields and fields[0] == b"imports":
+                self._warm.hear(*fields[1:])
+            else:
+                self._warm.listen()
 
-def _fork_keeper(fd: int, link: int, run_job: Callable[[bytes], None], serves_once: bool) -> None:
-    with contextlib.suppress(OSError):  # the supervisor sees the link close
-        child = os.fork()
-        lib.covey_server_forked(child)
-        if child == 0:
-            os.close(fd)
-            gc.enable()
-            _keep(link, run_job, serves_once)
-    os.close(link)
+    def _next(self, waits: bool) -> tuple[int, list[bytes]]:
+        link, buffer, watched = ctypes.c_int(), self._buffer, (self._fd, self._warm.fileno())
+        length = lib.covey_server_next(link, buffer, len(buffer), *watched, self._owner, waits)
+        if length < 0:
+            os._exit(0)
+        return link.value, wire.unpack(ctypes.string_at(buffer, length))
 
+    def _prepare_to_fork(self) -> None:
+        self._entry.prepare_server()
+        if cuda_status() == 0:
+            sys.exit(
+                "Starting Python or importing torch also starts CUDA here, so jobs could not use "
+                "it. Look for a sitecustomize.py, a .pth file or a PyTorch plug-in that does so."
+            )
+        # A job's garbage collector then leaves these objects alone, so their pages stay shared.
+        gc.freeze()
 
-def _keep(link: int, run_job: Callable[[bytes], None], serves_once: bool) -> NoReturn:
-    status = 1
-    try:
-        keeper = lib.covey_keeper_open(link, serves_once)
-        while lib.covey_keeper_next(keeper):
-            try:
-                child = os.fork()
-            except OSError as error:
-                child = -(error.errno or 1)
+    def _fork(self, link: int, serves_once: bool = False) -> None:
+        with contextlib.suppress(OSError):  # the supervisor sees the link close
+            child = os.fork()
+            lib.covey_server_forked(child)
             if child == 0:
-                length = ctypes.c_int64()
-                launch = lib.covey_keeper_enter(keeper, length)
-                run_job(ctypes.string_at(launch, length.value))
-            lib.covey_keeper_watch(keeper, child)
-        status = 0
-    finally:
-        os._exit(status)
+                self._warm.close_in_child()
+                self._keep(link, Imported(), serves_once)
+        os.close(link)
+
+    def _keep(self, link: int, imported: Imported, serves_once: bool) -> NoReturn:
+        status = 1
+        try:
+            gc.enable()
+            keeper = lib.covey_keeper_open(link, serves_once)
+            while lib.covey_keeper_next(keeper):
+                try:
+                    child = os.fork()
+                except OSError as error:
+                    child = -(error.errno or 1)
+                if child == 0:
+                    length = ctypes.c_int64()
+                    launch = lib.covey_keeper_enter(keeper, length)
+                    self._run_job(ctypes.string_at(launch, length.value), imported)
+                lib.covey_keeper_watch(keeper, child)
+            status = 0
+        finally:
+            os._exit(status)

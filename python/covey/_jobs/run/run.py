@@ -71,13 +71,14 @@ class Run(Supervisor):
         key: bytes,
         item: Any,
         name: str,
+        kind: bytes,
         pickles: tuple[PickleData, ...],
         mapped: bytes = b"",
         composed: tuple[str, bytes] | tuple[()] = (),
     ) -> bytes:
         """`composed` has the name and the digest of a config that the key leaves out."""
         label, config = labels.describe(item)
-        order = pickle.dumps((*pickles, not self.is_temporary))
+        order = wire.pack(kind, pickle.dumps((*pickles, not self.is_temporary)))
         return wire.message("job", key, label, name, config, order, mapped, *composed)
 
     def wait(self, longest: float = math.inf) -> None:

@@ -1,0 +1,1 @@
+"""Installed packages that are imported once, ahead of the jobs that need them."""

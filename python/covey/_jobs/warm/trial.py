@@ -1,0 +1,277 @@
+"""Makes a job's imports in a warm server, and hides them again. A refusal ends the server."""
+
+import functools
+import gc
+import importlib
+import inspect
+import os
+import random
+import signal
+import sys
+import types
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from typing import Any, NoReturn
+
+import numpy as np
+import threadpoolctl
+import torch
+
+from covey._base.torch_internals import OPERATOR_REGISTRIES
+from covey._jobs.identity import ATOMS
+from covey._jobs.modules.patches import CONTAINERS
+from covey._jobs.warm import hazards, loading
+from covey._jobs.warm.changes import ABSENT, Change, Snapshot, globals_of, is_standard, package_of
+from covey._jobs.warm.job_imports import Imported, Lesson
+from covey._jobs.warm.observer import Observer
+from covey._jobs.warm.step import (
+    THREAD_COUNTS,
+    Guard,
+    Step,
+    is_of_one_job,
+    search_path,
+    stamp_of,
+    tensor_defaults,
+)
+
+# An import hangs if this many seconds pass in which no module starts.
+_LONGEST_MODULE = 20
+_SMALL_CONTAINER = 100
+# These draw from Python's generator as they are imported, for an id that decides no result.
+_DRAW_IDS, _MOST_DRAWS = ("rich.style",), 8
+
+
+class Importer:
+    def __init__(
+        self, imported: Imported, settings: Callable[[], Any], refuse: Callable[[str], NoReturn]
+    ) -> None:
+        """The process must have the surroundings of a job. `settings` reads those that it took from
+        its caller."""
+        self.imported, self.refuse, self._settings = imported, refuse, settings
+        self.gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ.update(dict.fromkeys(THREAD_COUNTS, "1"), CUDA_VISIBLE_DEVICES="")
+        self.packages = set(map(package_of, sys.modules))
+        self.snapshot = Snapshot()
+        self._pools = {pool.filepath for pool in _pools()}
+        # Variables that an import has set, which the job's later imports then meet.
+        self._assigned: set[tuple[str, str | None]] = set()
+
+    def learn(self, lesson: Lesson) -> None:
+        if lesson.name in sys.modules or lesson.name in self.imported.steps:
+            return
+        start = dict(os.environ)
+        os.environ.update({n: v for n, v in lesson.variables.items() & self._assigned if v})
+        # No import can then set a seed that happens to be the present one.
+        np.random.seed()
+        torch.default_generator.seed()
+        before = self._state()
+        step = _Trial(self, lesson).run()
+        gc.collect()
+        for deed, state in self._state().items():
+            if state != before[deed]:
+                self.refuse(f"its import {deed}")
+        for name in os.environ.keys() - start.keys():
+            del os.environ[name]
+        os.environ.update(start)
+        self._assigned |= step.assigned.items()
+        self.imported.steps.update(dict.fromkeys(step.modules, step))
+        sys.path_importer_cache.clear()
+        gc.freeze()
+
+    def _state(self) -> dict[str, Any]:
+        return hazards.process_state() | {"changes a setting of the caller's": self._settings()}
+
+    def new_pools(self) -> list[Any]:
+        new = [pool for pool in _pools() if pool.filepath not in self._pools]
+        self._pools.update(pool.filepath for pool in new)
+        return new
+
+
+def _pools() -> list[Any]:
+    return list(threadpoolctl.ThreadpoolController().lib_controllers)
+
+
+class _Trial:
+    def __init__(self, importer: Importer, lesson: Lesson) -> None:
+        self._importer, self._lesson = importer, lesson
+        self._snapshot, self._refuse = importer.snapshot, importer.refuse
+        self._step = Step(lesson.name, tensor_defaults(), search_path=search_path())
+        self._observer = Observer(self._step, self._refuse, importer.gpus)
+        self._earlier = sys.modules.copy()
+        self._revealed: list[Step] = []
+        steps = importer.imported.steps
+        self._job_had = [steps[name] for name in lesson.earlier if name in steps]
+
+    def run(self) -> Step:
+        step = self._step
+        for earlier in self._job_had:
+            if package_of(earlier.root) == package_of(step.root) and earlier not in self._revealed:
+                step.follows.append(earlier)
+                self._reveal(earlier)
+        self._import()
+        self._collect_modules()
+        self._check_variables()
+        if step.folder not in (None, self._lesson.folder):
+            self._refuse("the job changes its working directory before that import")
+        step.guards = list(self._guards())
+        step.changes += self._snapshot.take_changes()
+        step.can_run_twice &= not any(c.home.startswith(OPERATOR_REGISTRIES) for c in step.changes)
+        self._snapshot.add(m for m in sys.modules.items() if self._earlier.get(m[0]) is not m[1])
+        for each in (step, *reversed(self._revealed)):
+            self._hide(each)
+        return step
+
+    def _import(self) -> None:
+        sys.meta_path.insert(0, self)
+        loading.intercept(self._load)
+        try:
+            with self._observer.watching():
+                importlib.import_module(self._step.root)
+        except BaseException as error:
+            self._refuse(f"its import raises {error!r}")
+        signal.alarm(0)
+        loading.intercept(loading.load)
+        sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        if "." not in name and not is_standard(name):
+            self._step.sought.add(name)
+
+    @loading.as_importlib
+    def _load(self, spec: ModuleSpec) -> Any:
+        signal.alarm(_LONGEST_MODULE)
+        imported = self._importer.imported
+        with self._observer.paused():
+            if (earlier := imported.steps.get(spec.name)) and earlier not in self._revealed:
+                self._step.needs[earlier] = spec.name
+                self._reveal(earlier)
+                return sys.modules[spec.name]
+            if spec.name in imported.refused or loading.is_users(spec):
+                self._refuse(f"it imports {spec.name}")
+            if spec.name == self._step.root and spec.origin != self._lesson.origin:
+                self._refuse("the job finds it elsewhere")
+        return self._load_drawing(spec) if spec.name in _DRAW_IDS else loading.load(spec)
+
+    def _load_drawing(self, spec: ModuleSpec) -> Any:
+        """Leaves the draws to the job, whose later numbers are then those of a cold start."""
+        before = random.getstate()
+        module = loading.load(spec)
+        (replay := random.Random(0)).setstate(before)
+        for words in range(_MOST_DRAWS):
+            if replay.getstate() == random.getstate():
+                self._step.handlers.append(functools.partial(random.getrandbits, 32 * words))
+                random.setstate(before)
+                break
+            replay.getrandbits(32)
+        return module
+
+    def _reveal(self, step: Step) -> None:
+        for needed in (*step.follows, *step.needs):
+            if needed not in self._revealed:
+                self._reveal(needed)
+        if step not in self._job_had:  # so a cold job would import it only now
+            guards = (guard for guard in step.guards if not is_standard(guard.home))
+            if self._step.assigned.keys() & step.variables or not all(map(Guard.holds, guards)):
+                self._refuse(f"it sets something that the import of {step.root} reads")
+        self._revealed.append(step)
+        for change in step.changes:
+            change.redo(change.holder)
+            change.redo(self._copy_of(change.holder))
+        sys.modules.update(step.modules)
+        self._earlier.update(step.modules)
+        step.assign_variables()
+
+    def _copy_of(self, holder: Any) -> Any:
+        return self._earlier if holder is sys.modules else self._snapshot.copy_of(holder)
+
+    def _hide(self, step: Step) -> None:
+        for change in reversed(step.changes):
+            change.undo(change.holder)
+            change.undo(self._copy_of(change.holder))
+        for name in step.modules:
+            del sys.modules[name]
+
+    def _collect_modules(self) -> None:
+        step = self._step
+        for name, module in self._earlier.items():
+            if (present := sys.modules.get(name, ABSENT)) is not module:
+                step.changes.append(Change(name, sys.modules, name, module, present, True))
+        step.modules = {
+            n: m for n, m in sys.modules.items() if not (n in self._earlier or is_standard(n))
+        }
+        hidden = self._importer.imported.steps
+        for name in step.modules.keys() & hidden.keys():
+            self._refuse(f"its import replaces {name}")
+        step.missed = step.sought - sys.modules.keys() - hidden.keys()
+        for module in step.modules.values():
+            path = globals_of(module).get("__file__")
+            if isinstance(path, str):
+                step.files.setdefault(path, stamp_of(path))
+                step.can_run_twice &= not path.endswith(".so")
+        if not step.can_run_twice or self._observer.read_by_c.intersection(THREAD_COUNTS):
+            step.pools = self._importer.new_pools()
+
+    def _check_variables(self) -> None:
+        step = self._step
+        # A job sets the size of the pools that threadpoolctl knows.
+        by_c = self._observer.read_by_c.difference(THREAD_COUNTS if step.pools else ())
+        step.variables = {
+            n: os.environ.get(n) for n in by_c - step.assigned.keys()
+        } | step.variables
+        for earlier in self._revealed:  # which guards them itself, and a job reveals it first
+            for name in earlier.assigned:
+                step.variables.pop(name, None)
+        for name, value in step.variables.items():
+            if is_of_one_job(name):
+                self._refuse(f"its import reads {name}, which covey sets for each job")
+            if self._lesson.variables.get(name, value) != value:
+                self._refuse(f"its import reads {name}, which the job sets")
+
+    def _guards(self) -> Iterator[Guard]:
+        """The globals of earlier modules that the new ones name, and their plain settings."""
+        wanted: dict[int, tuple[Any, set[str]]] = {}
+        for module, code in self._observer.imports:
+            if self._snapshot.copy_of(globals_of(module)) is not None:
+                self._follow(module, _names_at_import(code), wanted)
+        for names, named in wanted.values():
+            home, copy = str(names.get("__name__")), self._snapshot.copy_of(names)
+            is_own = package_of(home) not in self._importer.packages and not is_standard(home)
+            for name in copy if is_own else named & copy.keys():
+                value = copy[name]
+                items = self._plain_copy(value)
+                if is_standard(home):  # covey's own watch of a job replaces os.system
+                    is_guarded = value is sys.argv or (callable(value) and value is not os.system)
+                else:
+                    is_guarded = name in named or type(value) in ATOMS or items is not None
+                if is_guarded and not name.startswith("__"):
+                    yield Guard(home, names, name, value, items, name in named)
+
+    def _follow(
+        self, module: Any, names: set[str], wanted: dict[int, tuple[Any, set[str]]]
+    ) -> None:
+        if (copy := self._snapshot.copy_of(held := globals_of(module))) is None:
+            return
+        named = wanted.setdefault(id(held), (held, set()))[1]
+        new = (names & copy.keys()) - named
+        named |= new
+        for value in map(copy.get, new):
+            if type(value) is types.FunctionType:  # for the settings that it may read
+                self._follow(sys.modules.get(value.__module__), set(), wanted)
+            elif issubclass(type(value), types.ModuleType):
+                self._follow(value, names, wanted)
+
+    def _plain_copy(self, value: Any) -> Any:
+        copy = value if value is sys.argv else self._snapshot.copy_of(value)
+        if type(value) not in CONTAINERS or copy is None or len(copy) > _SMALL_CONTAINER:
+            return None
+        items = copy.values() if isinstance(copy, dict) else copy
+        return copy.copy() if ATOMS.issuperset(map(type, items)) else None
+
+
+def _names_at_import(code: types.CodeType) -> set[str]:
+    """The names in the code and in its class bodies, but not in functions that it only defines."""
+    names = set(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType) and not inner.co_flags & inspect.CO_OPTIMIZED:
+            names |= _names_at_import(inner)
+    return names

@@ -1,0 +1,284 @@
+"""Jobs that start with their packages imported must do just what they would have done cold."""
+
+import gc
+import importlib
+import os
+import random
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import threadpoolctl
+import torch
+
+import covey
+from fake_gpus import Card
+
+# As with an extension module, a second import of such a package in one process would fail.
+ONLY_ONCE = "import torch; torch.library.define(__name__ + '::op', '() -> ()')\n"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes installed modules, each of which knows the process that imported it."""
+    (site := tmp_path / "site").mkdir()
+    monkeypatch.syspath_prepend(site)
+
+    def write(**sources):
+        for name, source in sources.items():
+            path = site / f"{name.replace('__', '/', 1)}.py"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(f"import os, sys\nPID = os.getpid()\n{textwrap.dedent(source)}\n")
+        (site / "all-1.dist-info").mkdir(exist_ok=True)
+        lines = [f"{path.relative_to(site)},," for path in site.rglob("*.py")]
+        (site / "all-1.dist-info/RECORD").write_text("\n".join(lines))
+
+    return write
+
+
+def make_take():
+    def take(name):
+        """Whether the module was imported ahead of the job, and its VALUE."""
+        module = importlib.import_module(name)
+        return os.getpid() != module.PID, getattr(module, "VALUE", None)
+
+    return take
+
+
+take = make_take()
+
+
+def in_turn(function, items=range(3), **options):
+    return covey.map(function, items, max_jobs=1, **options)
+
+
+def test_later_jobs_and_calls_start_with_what_the_first_imported(install):
+    lazy = "import importlib\ndef __getattr__(n): return importlib.import_module('lazy.' + n)"
+    install(lazy____init__=lazy, lazy__part="import below", below="VALUE = []", inner="")
+    Path("site/mine.py").write_text("import inner, os\nPID = os.getpid()")
+
+    def work(index):
+        was_hidden = not {"lazy", "below", "inner"} & sys.modules.keys()
+        import lazy
+
+        was_hidden &= "part" not in vars(lazy)
+        lazy.part.below.VALUE.append(index)
+        return was_hidden, take("lazy.part")[0], take("below"), take("mine")[0], take("inner")[0]
+
+    expected = [(True, bool(i), (bool(i), [i]), False, bool(i)) for i in range(3)]
+    assert in_turn(work) == expected
+    assert covey.map(work, [1, 2]) == expected[1:]
+    with covey.Executor() as executor:
+        assert executor.submit(work, 1).result() == expected[1]
+
+
+def test_an_executors_jobs_of_two_kinds_each_start_warm(install):
+    install(one="", other="")
+    with covey.Executor(max_jobs=1) as executor:
+        kinds = (lambda: take("one")[0]), (lambda: bool(take("other")[0]))
+        assert [executor.submit(f).result() for f in kinds * 2] == [False, False, True, True]
+
+
+MISBEHAVING = {
+    "thread": "import _thread, time; _thread.start_new_thread(time.sleep, (600,))",
+    "file": "FILE = open(__file__)",
+    "socket": "import socket; KEPT = socket.socket()",
+    "fork": "os.wait() if os.fork() else os._exit(0)",
+    "program": "import subprocess; subprocess.run(['sh', '-c', 'echo >> imports'])",
+    "append": "with open('imports', 'a') as f: f.write('\\n')",
+    "folder": "import tempfile; VALUE = tempfile.mkdtemp()",
+    "lock": "import mmap; SHARED = mmap.mmap(-1, 1)",
+    "signal": "import signal; signal.signal(signal.SIGUSR1, print)",
+    "seeds": "import torch; torch.manual_seed(0)",
+    "draws": "import numpy; VALUE = numpy.random.rand()",
+    "generator": "import numpy; KEPT = numpy.random.default_rng()",
+    "own_random": "import random; KEPT = random.Random()",
+    "gpus": "VALUE = os.environ.get('CUDA_VISIBLE_DEVICES')",
+    "gpus_in_c": "import ctypes; ctypes.CDLL(None).getenv(b'CUDA_VISIBLE_DEVICES')",
+    "threads": "VALUE = dict(os.environ).get('OMP_NUM_THREADS')",
+    "copy": "KEPT = dict(os.environ)",
+    "job": "import covey; VALUE = covey.job().index",
+    "dtype": "import torch; torch.set_default_dtype(torch.float64)",
+    "directory": "os.chdir('/')",
+    "users": "import mine",
+    "crash": "import ctypes; hasattr(sys, 'in_job') or ctypes.string_at(0)",
+    "exit": "hasattr(sys, 'in_job') or sys.exit(1)",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deed", [*MISBEHAVING, "hang"])
+def test_a_package_that_misbehaves_is_left_to_each_job(install, deed):
+    hang = "import signal; hasattr(sys, 'in_job') or (signal.alarm(1), signal.pause())"
+    install(bad="import good\n" + MISBEHAVING.get(deed, hang), good="", fine="")
+    Path("site/mine.py").touch()
+
+    def work(_):
+        sys.in_job = True
+        return take("fine")[0], take("bad")[0], take("good")[0]
+
+    assert in_turn(work) == [(False, False, False), (True, False, False), (True, False, True)]
+    assert deed not in ("program", "append") or Path("imports").read_text() == "\n" * 3
+
+
+def test_what_an_import_does_happens_in_each_job_that_makes_it_and_in_no_other(install):
+    install(
+        base="VALUE = 1\nNAMES = {}",
+        loud="""
+            import atexit, base, json, torch, warnings
+            print("hello")
+            atexit.register(print, "bye")
+            warnings.simplefilter("error", FutureWarning)
+            os.environ["LOUD"] = base.NAMES["loud"] = "1"
+            base.VALUE, json.dumps, torch.nn.Linear.loud = 2, repr, True
+        """,
+    )
+
+    def work(is_loud):
+        import json
+
+        import base
+
+        print("before")
+        is_warm = take("loud" if is_loud else "base")[0]
+        patched = base.VALUE == 2, json.dumps is repr, hasattr(torch.nn.Linear, "loud")
+        added = "LOUD" in os.environ, "loud" in base.NAMES, warnings.filters[0][2] is FutureWarning
+        return is_warm, {*patched, *added}
+
+    found = in_turn(work, [1, 0, 2], dir="d")
+    assert found == [(False, {True}), (True, {False}), (True, {True})]
+    logs = [Path(f"d/logs/{index}.log").read_text() for index in range(3)]
+    assert logs == ["before\nhello\nbye\n", "before\n", "before\nhello\nbye\n"]
+
+
+def test_a_package_does_not_bring_the_one_that_patched_it(install):
+    install(base="VALUE = 1", patcher="import base; base.VALUE = 2")
+    found = in_turn(lambda name: take(name) and take("base")[1], ["patcher", "base", "patcher"])
+    assert found == [2, 1, 2]
+
+
+def make_changes():
+    def replace_clock():
+        importlib.import_module("time").time = lambda: "new"
+
+    def shadow():
+        (covey.job().dir / "optional.py").write_text("")
+        sys.path.insert(0, str(covey.job().dir))
+
+    return {
+        "variable": ("VALUE = os.getenv('MODE')", lambda: os.environ.update(MODE="new"), "new"),
+        "prefix": (
+            "VALUE = [n for n in os.environ if n.startswith('MODE_')]",
+            lambda: os.environ.update(MODE_A="1"),
+            ["MODE_A"],
+        ),
+        "dtype": (
+            "import torch; VALUE = torch.ones(1).dtype",
+            lambda: torch.set_default_dtype(torch.float64),
+            torch.float64,
+        ),
+        "directory": ("VALUE = os.getcwd()", lambda: os.chdir("/"), "/"),
+        "setting": ("import base; VALUE = base.get()", lambda: sys.modules["base"].put(2), 2),
+        "patch": ("from time import time; VALUE = time()", replace_clock, "new"),
+        "path": (
+            "from importlib.util import find_spec; VALUE = bool(find_spec('optional'))",
+            shadow,
+            True,
+        ),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["", ONLY_ONCE], ids=["plain", "only_once"])
+@pytest.mark.parametrize("what", make_changes())
+def test_a_job_that_changes_something_before_an_import_sees_the_effect(install, what, start):
+    source, change, expected = make_changes()[what]
+    install(base="X = 1\ndef get(): return X\ndef put(x): globals()['X'] = x", reads=start + source)
+
+    def work(index):
+        take("base")
+        covey.job().report({"index": index})
+        if index == 2:
+            change()
+        return take("reads")
+
+    found = in_turn(work, dir="d")
+    assert [is_warm for is_warm, _ in found] == [False, True, False]
+    assert found[1][1] != found[2][1] == expected
+    assert found.reports[2] == [{"index": 2}]
+    assert Path("d/logs/2.log").exists() == bool(start)  # which says that it has run again
+
+
+def test_jobs_that_all_set_a_variable_run_once(install):
+    install(reads=ONLY_ONCE + "VALUE = os.getenv('MODE')", other="")
+
+    def work(mode):
+        os.environ["MODE"] = mode
+        return take("reads"), take("other")[0]
+
+    found = in_turn(work, "abc", dir="d")
+    assert found == [((False, "a"), False), ((False, "b"), True), ((False, "c"), True)]
+    assert not list(Path("d/logs").iterdir())
+
+
+def test_the_callers_settings_and_a_new_version_reach_the_import(install, monkeypatch, request):
+    install(reads="import torch; VALUE = os.getenv('MODE'), torch.ones(1).dtype")
+
+    def run():
+        return in_turn(lambda _: take("reads"), range(2))
+
+    assert run()[1] == (True, (None, torch.float32))
+    monkeypatch.setenv("MODE", "a")
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    assert run() == [(False, ("a", torch.float64)), (True, ("a", torch.float64))]
+    install(reads="VALUE = 2")
+    assert run() == [(False, 2), (True, 2)]
+
+
+def test_a_file_that_an_import_reads_is_an_input_of_a_warm_job(install):
+    install(reads="with open('settings') as f: VALUE = f.read()")
+    Path("settings").write_text("old")
+
+    def run(**options):
+        return in_turn(lambda _: take("reads"), [0], **options)
+
+    assert run() + run(dir="d") == [(False, "old"), (True, "old")]
+    Path("settings").write_text("newer")
+    with pytest.raises(ValueError, match="settings"):
+        run(dir="d")
+    assert run(dir="d", changed="rerun") == [(False, "newer")]
+
+
+@pytest.mark.slow
+def test_a_package_may_count_the_gpus_but_not_start_cuda(gpus, install):
+    gpus.install(Card(), Card())
+    start = "import ctypes; VALUE = ctypes.CDLL('libcuda.so.1').cuInit(0)"
+    install(counts="import torch; VALUE = torch.cuda.device_count()", starts=start)
+
+    def work(_):
+        return take("counts"), torch.cuda.device_count(), take("starts")
+
+    for count in (1, 2):
+        found = in_turn(work, range(2), gpus=count)
+        assert found == [((is_warm, count), count, (False, 0)) for is_warm in (False, True)]
+
+
+@pytest.mark.slow
+def test_scikit_learn_starts_warm_with_the_same_draws_and_threads():
+    def work(_):
+        from sklearn.linear_model import LogisticRegression
+
+        draws = random.random(), np.random.rand(), torch.rand(()).item()
+        fitted = LogisticRegression().fit(np.random.rand(20, 2), [0, 1] * 10)
+        pools = sorted((p["filepath"], p["num_threads"]) for p in threadpoolctl.threadpool_info())
+        # A warm server's objects are frozen, and so not listed.
+        is_warm = not any(each is LogisticRegression for each in gc.get_objects())
+        return is_warm, (draws, fitted.coef_.tolist(), pools)
+
+    (cold,), (warm,) = (covey.map(work, [0], seed=1) for _ in range(2))
+    assert (cold[0], warm[0]) == (False, True)
+    assert cold[1] == warm[1]
