@@ -24,7 +24,6 @@ LONGEST_MESSAGE = 1 << 18
 _MOST_SERVERS = 4
 # After this many false starts no job waits for a server, and after that many none is tried.
 _WAITS_FOR, _MOST_STARTS = 4, 32
-_IDLE_SECONDS = 1
 
 # Serves a link, in a new process.
 Keep = Callable[[int, Imported], NoReturn]
@@ -195,18 +194,14 @@ def _serve(channel: socket.socket, kind: _Kind, keep: Keep) -> NoReturn:
         surroundings, variables = pickle.loads(kind.setup)
         surroundings.apply(variables)
         imported = Imported(refused=kind.refused, server=os.getpid())
-        importer, is_compact = Importer(imported, context.settings, refuse), False
+        importer = Importer(imported, context.settings, refuse)
         while True:
-            if not is_compact and not select.select([channel], [], [], _IDLE_SECONDS)[0]:
-                lib.covey_server_compact()
-                is_compact = True
             message, links, *_ = socket.recv_fds(channel, LONGEST_MESSAGE, 1)
             if links:
                 _fork_keeper(channel, links[0], imported, keep)
             elif message:
                 importer.learn(pickle.loads(message))
                 channel.send(b"ok")
-                is_compact = False
             else:
                 os._exit(0)
     except BaseException as error:
