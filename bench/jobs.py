@@ -1,6 +1,7 @@
 """Times covey's jobs beside multiprocessing and GNU parallel. Run it on an idle machine."""
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import re
@@ -20,6 +21,8 @@ from tables import cell, table
 
 COVEY = str(Path(sys.executable).with_name("covey"))
 CORES = len(os.sched_getaffinity(0))
+PARTS = ("python", "commands", "transformers")
+TRAINING_STEPS = 300
 
 FIRST_JOB = """
 import multiprocessing, sys, time, torch, covey
@@ -34,6 +37,37 @@ if __name__ == "__main__":
         with context.Pool(1) as pool:
             print(pool.map(clock, [0])[0] - start)
 """
+
+
+def fine_tune(folder: str) -> tuple[float, float, float]:
+    """When the work began and ended, and the loss. The model is tiny, so starting is most of it."""
+    import transformers
+
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    make_trainer, make_options = transformers.Trainer, transformers.TrainingArguments
+    began = time.time()
+    rows = [dict(tokenizer("ab"[i % 2], padding="max_length"), labels=i % 2) for i in range(64)]
+    with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(None):
+        options = make_options(
+            output, max_steps=TRAINING_STEPS, report_to=[], disable_tqdm=True, save_strategy="no"
+        )
+        loss = make_trainer(model, options, train_dataset=rows).train().training_loss
+    return began, time.time(), loss
+
+
+def save_tiny_bert(folder: str) -> None:
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=16).save_pretrained(folder)
+    config = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=48, num_hidden_layers=2, intermediate_size=96
+    )
+    transformers.BertForSequenceClassification(config).save_pretrained(folder)
 
 
 def touch_torch(value: int) -> int:
@@ -175,6 +209,43 @@ def python_jobs(count: int, many: int, repeats: int) -> None:
     print(f"| MB for that queue | not run | not run | {memory:.0f} |")
 
 
+def transformers_jobs(count: int) -> None:
+    """One job at a time, so that a job's start is the time from the end of the one before it."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "covey"])
+
+    def in_pool(folders: list[str]) -> list[tuple[float, float, float]]:
+        with context.Pool(1, maxtasksperchild=1) as pool:
+            return pool.map(fine_tune, folders, chunksize=1)
+
+    def in_covey(folders: list[str]) -> list[tuple[float, float, float]]:
+        with tempfile.TemporaryDirectory() as run:
+            return covey.map(fine_tune, folders, gpus=0, cpus=1, max_jobs=1, dir=run)
+
+    rows: dict[str, list[str]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        save_tiny_bert(folder)
+        for run in (in_pool, in_covey):
+            start = time.time()
+            began, ended, losses = zip(*run([folder] * count), strict=True)
+            waits = [b - e for b, e in zip(began, (start, *ended), strict=False)]
+            figures = {
+                "seconds to the first job's training": waits[0],
+                "to the second's, from the first's end": waits[1],
+                "to each later one's, at most": max(waits[2:]),
+                "seconds of training": statistics.median(
+                    e - b for b, e in zip(began, ended, strict=True)
+                ),
+                f"seconds for all {count}": ended[-1] - start,
+            }
+            for name, figure in figures.items():
+                rows.setdefault(name, []).append(f"{figure:.2f}")
+            rows.setdefault("different losses", []).append(str(len(set(losses))))
+    table("Jobs that use transformers' Trainer", "forkserver", "covey")
+    for name, cells in rows.items():
+        print(f"| {name} |", " | ".join(cells), "|")
+
+
 def commands(count: int, many: int, repeats: int, seconds: float) -> None:
     tools = ("parallel", "covey")
     rates = interleaved(repeats, **{tool: lambda t=tool: command_rate(t, count) for tool in tools})
@@ -195,10 +266,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="of the job counts and waits")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
     count, many = round(1000 * args.scale), round(100_000 * args.scale)
-    python_jobs(count // 5, many, args.repeats)
-    commands(count, many, args.repeats, max(10 * args.scale, 1))
+    if "python" in args.only:
+        python_jobs(count // 5, many, args.repeats)
+    if "commands" in args.only:
+        commands(count, many, args.repeats, max(10 * args.scale, 1))
+    if "transformers" in args.only:
+        transformers_jobs(count=4)
 
 
 if __name__ == "__main__":

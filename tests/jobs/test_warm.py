@@ -57,7 +57,8 @@ def in_turn(function, items=range(3), **options):
 
 def test_later_jobs_and_calls_start_with_what_the_first_imported(install):
     lazy = "import importlib\ndef __getattr__(n): return importlib.import_module('lazy.' + n)"
-    install(lazy____init__=lazy, lazy__part="import below", below="VALUE = []", inner="")
+    below = "class Paths: here = os.getcwd\nVALUE = [] if Paths().here() else None"
+    install(lazy____init__=lazy, lazy__part="import below", below=below, inner="")
     Path("site/mine.py").write_text("import inner, os\nPID = os.getpid()")
 
     def work(index):
@@ -96,6 +97,7 @@ MISBEHAVING = {
     "draws": "import numpy; VALUE = numpy.random.rand()",
     "generator": "import numpy; KEPT = numpy.random.default_rng()",
     "own_random": "import random; KEPT = random.Random()",
+    "clock_seed": "import random, time; KEPT = random.Random(time.time())",
     "gpus": "VALUE = os.environ.get('CUDA_VISIBLE_DEVICES')",
     "gpus_in_c": "import ctypes; ctypes.CDLL(None).getenv(b'CUDA_VISIBLE_DEVICES')",
     "threads": "VALUE = dict(os.environ).get('OMP_NUM_THREADS')",

@@ -58,5 +58,6 @@ def test_the_benchmark_runs(tmp_path, run_main):
 
 
 def test_the_jobs_benchmark_runs():
-    output = output_of([sys.executable, FOLDER / "jobs.py", "--scale=0.01", "--repeats=1"])
+    options = ["--scale=0.01", "--repeats=1", "--only", "python", "commands"]
+    output = output_of([sys.executable, FOLDER / "jobs.py", *options])
     assert len(re.findall(r"^\| .*\d.* \|$", output, re.MULTILINE)) == 8

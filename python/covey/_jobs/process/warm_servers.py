@@ -6,11 +6,13 @@ ends, and a new fork makes the other imports again.
 
 import collections
 import contextlib
+import functools
 import os
 import pickle
 import select
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -192,6 +194,7 @@ def _serve(channel: socket.socket, kind: _Kind, keep: Keep) -> NoReturn:
     try:
         lib.covey_server_follow()
         surroundings, variables = pickle.loads(kind.setup)
+        keep = functools.partial(_keep_as_server, keep, dict(os.environ), sys.path[:])
         surroundings.apply(variables)
         imported = Imported(refused=kind.refused, server=os.getpid())
         importer = Importer(imported, context.settings, refuse)
@@ -206,6 +209,16 @@ def _serve(channel: socket.socket, kind: _Kind, keep: Keep) -> NoReturn:
                 os._exit(0)
     except BaseException as error:
         refuse(f"covey failed with {error!r}")
+
+
+def _keep_as_server(
+    keep: Keep, variables: dict[str, str], path: list[str], link: int, imported: Imported
+) -> NoReturn:
+    """On a cluster's node, a job adds to the variables and the path that it finds."""
+    os.environ.clear()
+    os.environ.update(variables)
+    sys.path[:] = path
+    keep(link, imported)
 
 
 def _fork_keeper(channel: socket.socket, link: int, imported: Imported, keep: Keep) -> None:

@@ -75,12 +75,14 @@ class JobImports:
     @loading.as_importlib
     def _load(self, spec: ModuleSpec) -> Any:
         step = self._imported.steps.get(spec.name)
-        if step is None or step in self._revealed:
+        if step is None:
             return self._load_cold(spec)
         with self._lock:
+            if spec.name == step.root and spec.origin != step.origin:
+                self._mismatches[step] = Mismatch(step, f"{spec.origin} was found instead")
             mismatch = self._reveal(step, spec.name)
-        if mismatch is None:
-            return sys.modules[spec.name]
+        if mismatch is None:  # and the job may have deleted the module since, to import it anew
+            return sys.modules[spec.name] if spec.name in sys.modules else loading.load(spec)
         _explain(spec.name, mismatch.reason)
         if not step.can_run_twice:
             self._start_again(mismatch)

@@ -8,6 +8,7 @@ import functools
 import gc
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -59,14 +60,35 @@ def _line_that_reads() -> tuple[types.CodeType, int]:
     return frame.f_code, frame.f_lineno
 
 
+class _Wrapper:
+    """A module may keep it, and use it in a later import or in a job. It is no function, since a
+    class that holds a built-in one expects it to stay unbound."""
+
+    def __init__(self, holder: Any, name: str) -> None:
+        self._real, self._key = getattr(holder, name), (holder, name)
+        functools.update_wrapper(self, self._real)
+
+    @as_importlib
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if Observer.active:
+            return Observer.active.instead[self._key](self._real, *arguments, **keywords)
+        return self._real(*arguments, **keywords)
+
+
+def _as_method(wrapper: _Wrapper) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: wrapper(*arguments, **keywords)
+
+
 class Observer:
+    active: "Observer | None" = None
+
     def __init__(self, step: Step, refuse: Callable[[str], NoReturn], gpus: str | None) -> None:
         """`gpus` is a job's CUDA_VISIBLE_DEVICES. The server itself sees none."""
         self._step, self._refuse, self._gpus = step, refuse, gpus
-        self._is_on = False
+        self.instead: dict[tuple[Any, str], Callable[..., Any]] = {}
         self._wrapped: list[tuple[Any, str, Any, Any]] = []
-        # What each import statement gave, with the code that has the statement.
-        self.imports: list[tuple[Any, types.CodeType]] = []
+        # What each import statement gave, with the statement's code and globals.
+        self.imports: list[tuple[Any, types.CodeType, dict[str, Any]]] = []
         self.read_by_c: set[str] = set()
         self._copiers: set[tuple[types.CodeType, int]] = set()  # lines that list all variables
         self._copied: list[str] = []
@@ -81,9 +103,9 @@ class Observer:
         for fd in (1, 2):
             os.dup2(output, fd)
         self._wrap_all()
-        self._is_on = True
+        Observer.active = self
         yield
-        self._is_on = False
+        Observer.active = None
         self._unwrap_all()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -102,9 +124,11 @@ class Observer:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        was_on, self._is_on = self._is_on, False
-        yield
-        self._is_on = was_on
+        active, Observer.active = Observer.active, None
+        try:
+            yield
+        finally:
+            Observer.active = active
 
     def _sort(self, sightings: list[tuple[Sighting, str]]) -> None:
         step, ignored, here = self._step, ignored_starts("/dev/null"), f"{os.getcwd()}/"
@@ -127,16 +151,10 @@ class Observer:
                 self._refuse(f"its import lists {name}")
 
     def _wrap(self, holder: Any, name: str, instead: Callable[..., Any]) -> None:
-        """A module may keep the wrapper, which afterwards only calls the real function."""
-        real = getattr(holder, name)
-
-        @functools.wraps(real)
-        def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            if self._is_on:
-                return instead(real, *arguments, **keywords)
-            return real(*arguments, **keywords)
-
-        self._wrapped.append((holder, name, vars(holder).get(name), as_importlib(wrapper)))
+        self.instead[holder, name] = instead
+        wrapper: Any = _Wrapper(holder, name)
+        wrapper = _as_method(wrapper) if isinstance(holder, type) else wrapper
+        self._wrapped.append((holder, name, vars(holder).get(name), wrapper))
         setattr(holder, name, wrapper)
 
     def _unwrap_all(self) -> None:
@@ -182,7 +200,8 @@ class Observer:
     @as_importlib
     def _import(self, real: Any, /, *arguments: Any, **keywords: Any) -> Any:
         module = real(*arguments, **keywords)
-        self.imports.append((module, sys._getframe(2).f_code))
+        frame = sys._getframe(2)
+        self.imports.append((module, frame.f_code, frame.f_globals))
         return module
 
     def _read_variable(self, real: Any, environment: Any, name: Any) -> Any:
@@ -196,7 +215,7 @@ class Observer:
         ):
             with self.paused():
                 self._step.variables.setdefault(text, os.environ.get(text))
-            if variables.reader(sys._getframe(2)):
+            if variables.reader(next(_frames())):
                 self._step.input_variables.add(text)
         return real(environment, name)
 
@@ -254,7 +273,7 @@ def _count_in_child(count: Callable[[], int], gpus: str | None) -> int:
             os.environ.update({} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus})
             os._exit(count() + 1)
         finally:
-            os.kill(os.getpid(), 9)
+            os.kill(os.getpid(), signal.SIGKILL)
     if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:
         os._exit(1)
     return status - 1

@@ -77,6 +77,7 @@ class Mismatch(NamedTuple):
 @dataclass(eq=False)
 class Step:
     root: str  # the module that was asked for
+    origin: str | None
     defaults: tuple[torch.dtype, torch.device]
     modules: dict[str, Any] = field(default_factory=dict)
     # The earlier steps that it imported from, each with the module that it asked for.

@@ -37,6 +37,8 @@ from covey._jobs.warm.step import (
 # An import hangs if this many seconds pass in which no module starts.
 _LONGEST_MODULE = 20
 _SMALL_CONTAINER = 100
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_FRESH_SEEDS = {"getpid", "monotonic", "now", "perf_counter", "seed", "time", "time_ns"}
 # These draw from Python's generator as they are imported, for an id that decides no result.
 _DRAW_IDS, _MOST_DRAWS = ("rich.style",), 8
 
@@ -95,7 +97,7 @@ class _Trial:
     def __init__(self, importer: Importer, lesson: Lesson) -> None:
         self._importer, self._lesson = importer, lesson
         self._snapshot, self._refuse = importer.snapshot, importer.refuse
-        self._step = Step(lesson.name, tensor_defaults(), search_path=search_path())
+        self._step = Step(lesson.name, lesson.origin, tensor_defaults(), search_path=search_path())
         self._observer = Observer(self._step, self._refuse, importer.gpus)
         self._earlier = sys.modules.copy()
         self._revealed: list[Step] = []
@@ -111,6 +113,7 @@ class _Trial:
         self._import()
         self._collect_modules()
         self._check_variables()
+        self._check_generators()
         if step.folder not in (None, self._lesson.folder):
             self._refuse("the job changes its working directory before that import")
         step.guards = list(self._guards())
@@ -148,7 +151,7 @@ class _Trial:
                 return sys.modules[spec.name]
             if spec.name in imported.refused or loading.is_users(spec):
                 self._refuse(f"it imports {spec.name}")
-            if spec.name == self._step.root and spec.origin != self._lesson.origin:
+            if spec.name == self._step.root and spec.origin != self._step.origin:
                 self._refuse("the job finds it elsewhere")
         return self._load_drawing(spec) if spec.name in _DRAW_IDS else loading.load(spec)
 
@@ -227,10 +230,16 @@ class _Trial:
             if self._lesson.variables.get(name, value) != value:
                 self._refuse(f"its import reads {name}, which the job sets")
 
+    def _check_generators(self) -> None:
+        for code, names in {code: names for _, code, names in self._observer.imports}.items():
+            is_fresh = code.co_name == "<module>" and _FRESH_SEEDS & _names_at_import(code)
+            if is_fresh and any(issubclass(type(value), _GENERATORS) for value in names.values()):
+                self._refuse(f"{names.get('__name__')} may seed a generator by its time or process")
+
     def _guards(self) -> Iterator[Guard]:
         """The globals of earlier modules that the new ones name, and their plain settings."""
         wanted: dict[int, tuple[Any, set[str]]] = {}
-        for module, code in self._observer.imports:
+        for module, code, _ in self._observer.imports:
             if self._snapshot.copy_of(globals_of(module)) is not None:
                 self._follow(module, _names_at_import(code), wanted)
         for names, named in wanted.values():
