@@ -154,7 +154,6 @@ class SharedTexts:
     __add__, __mul__, __rmul__ = map(_on_copy, ("__add__", "__mul__", "__rmul__"))
     __lt__, __le__, __gt__, __ge__ = map(_on_copy, ("__lt__", "__le__", "__gt__", "__ge__"))
     __eq__, __ne__, __repr__ = map(_on_copy, ("__eq__", "__ne__", "__repr__"))
-    __hash__ = _on_copy("__hash__")
 
 
 def _is_in_place_addition() -> bool:
@@ -171,7 +170,6 @@ class _ChangedList(list[Any]):
 
 
 class _SharedList(SharedTexts, _ChangedList):  # type: ignore[misc]
-    __hash__ = None  # type: ignore[assignment]
     copy = _on_copy("copy")
     append, extend, insert, remove = map(_unsharing, ("append", "extend", "insert", "remove"))
     pop, clear, sort, reverse = map(_unsharing, ("pop", "clear", "sort", "reverse"))
@@ -180,7 +178,8 @@ class _SharedList(SharedTexts, _ChangedList):  # type: ignore[misc]
 
 
 class _SharedTuple(SharedTexts, tuple[Any, ...]):  # type: ignore[misc]
-    pass
+    def __hash__(self) -> int:
+        return hash(tuple(self))
 
 
 _PLAIN_TYPES: dict[type, type] = {_SharedList: list, _ChangedList: list, _SharedTuple: tuple}

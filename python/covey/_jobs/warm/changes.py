@@ -19,7 +19,7 @@ _BOOKKEEPING = {"__warningregistry__", "__slotnames__", "__annotations__", "__ab
 def globals_of(module: Any) -> dict[str, Any]:
     """Any other way to its attributes would load a lazy module."""
     is_module = issubclass(type(module), types.ModuleType)
-    return object.__getattribute__(module, "__dict__") if is_module else {}  # type: ignore[no-any-return]
+    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 def package_of(name: str) -> str:
