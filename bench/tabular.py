@@ -114,7 +114,7 @@ def with_covey(grid: dict, args: argparse.Namespace) -> FleetClassifier:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--rows", type=int, default=3000)
     parser.add_argument("--folds", type=int, default=8)
     parser.add_argument("--widths", type=int, nargs="+", default=[32, 64])
     parser.add_argument("--batch-size", type=int, default=64)

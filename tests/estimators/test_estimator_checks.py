@@ -12,9 +12,11 @@ from covey.sklearn import FleetClassifier, FleetRegressor
 pytestmark = pytest.mark.slow
 OPTIONS = {"cv": 2, "lr": 0.1, "max_epochs": 12}
 ESTIMATORS = [FleetClassifier(nn.Linear, **OPTIONS), FleetRegressor(nn.Linear, **OPTIONS)]
+CHECKS = parametrize_with_checks(ESTIMATORS)
 
 
-@parametrize_with_checks(ESTIMATORS)
+# An older scikit-learn gives a generator, of which pytest warns.
+@pytest.mark.parametrize(CHECKS.args[0], list(CHECKS.args[1]), **CHECKS.kwargs)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
