@@ -23,7 +23,7 @@ class TestBatches(suites.BatchedSweeperTestSuite):
 
 @pytest.mark.skipif(
     "COVEY_TEST_HYDRA_PROGRAMS" not in os.environ,
-    reason="COVEY_TEST_HYDRA_PROGRAMS=1 runs these, which import PyTorch 24 times",
+    reason="COVEY_TEST_HYDRA_PROGRAMS=1 runs these, which import PyTorch twice each",
 )
 @pytest.mark.parametrize(
     ("task_launcher_cfg", "extra_flags"), [({}, ["-m", "hydra/launcher=covey"])]

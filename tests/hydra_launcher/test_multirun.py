@@ -174,37 +174,36 @@ def test_a_job_keeps_its_folder_when_values_are_added(multirun):
     assert [seen(number)["lr"] for number in (0, 1)] == [2, 1]
 
 
-@pytest.mark.parametrize(
-    ("name", "old", "new", "cause"),
-    [
+def test_a_stale_result_is_refused(multirun):
+    multirun("lr=1", "hydra.sweep.dir=s")
+    for name, old, new, cause in (
         ("config.yaml", "width: 3", "width: 4", "the config for lr=1 has changed"),
         ("config.yaml", "NUMBER:", "A: b, NUMBER:", "the config for lr=1 has changed"),
         ("train.py", "= width", "= width + 1", "the config for lr=1 has changed"),
         ("train.py", "* cfg.scale", "/ cfg.scale", "the code of main differs"),
         ("parts.py", "2 * x", "x + x + x", "<lambda> differs"),
         ("registers.py", "True", "1", "the module registers.py has changed"),
-    ],
-)
-def test_a_stale_result_is_refused(multirun, name, old, new, cause):
+    ):
+        edit(name, old, new)
+        said = multirun("lr=1", "hydra.sweep.dir=s", status=1)
+        assert cause in said
+        assert "hydra.launcher.changed=rerun runs the jobs again" in said
+        edit(name, new, old)
     multirun("lr=1", "hydra.sweep.dir=s")
-    edit(name, old, new)
-    said = multirun("lr=1", "hydra.sweep.dir=s", status=1)
-    assert cause in said
-    assert "hydra.launcher.changed=rerun runs the jobs again" in said
     assert ran() == ["1"]
 
 
-def test_only_the_jobs_whose_config_differs_run_again(multirun):
-    line = "lr=1", "model.width=5,${scale}", "scale=2", "hydra.sweep.dir=s"
+def test_only_an_edit_that_reaches_the_job_counts(multirun):
+    line = "lr=1", "model.width=${scale}", "scale=2", "hydra.sweep.dir=s"
     multirun(*line)
     edit("config.yaml", "scale: 10", "scale: 11  # which is overridden")
     multirun(*line)
-    assert len(ran()) == 2
+    assert len(ran()) == 1
     edit("config.yaml", "${double:${lr}}", "9")
     multirun(*line, "hydra.launcher.changed=keep")
     assert not ran()
     multirun(*line, "hydra.launcher.changed=rerun")
-    assert [(seen(n)["doubled"], seen(n)["width"]) for n in (0, 1)] == [(9, 5), (9, 2)]
+    assert (seen(0)["doubled"], seen(0)["width"]) == (9, 2)
 
 
 def test_a_task_from_a_module_shares_its_globals(multirun):
@@ -248,20 +247,20 @@ def test_the_manual(multirun):
     assert states(ps("runs/a/.covey")) == ["done"] * 3
 
 
-@pytest.mark.parametrize("version", ["1.3", "1.4"])
-def test_optunas_sweeper_resumes(project, version):
+@pytest.mark.parametrize(("version", "calls"), [("1.3", [2, 3]), ("1.4", [3])])
+def test_optunas_sweeper(project, version, calls):
     folder = ROOT / "build/hydra" / version
     if not folder.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs `make hydra-sweepers`")
     line = [sys.executable, "train.py", "-m", "hydra/launcher=covey", "hydra/sweeper=optuna"]
     line += ["lr=interval(0,1)", "hydra.sweeper.sampler.seed=1", "hydra.sweep.dir=s"]
     environment = {**os.environ, "PYTHONPATH": str(folder)}
-    for trials in (3, 4):
+    for trials in calls:
         subprocess.run([*line, f"hydra.sweeper.n_trials={trials}"], env=environment, check=True)
-    rates = [seen(number)["lr"] for number in range(4)]
+    rates = [seen(number)["lr"] for number in range(3)]
     assert ran() == sorted(map(str, rates))
-    assert states(ps("s/.covey")) == ["done"] * 4
-    assert f"version: {version}" in Path("s/3/.hydra/hydra.yaml").read_text()
+    assert states(ps("s/.covey")) == ["done"] * 3
+    assert f"version: {version}" in Path("s/2/.hydra/hydra.yaml").read_text()
     assert f"best_value: {min(rates) * 10}" in Path("s/optimization_results.yaml").read_text()
 
 

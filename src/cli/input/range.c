@@ -98,8 +98,8 @@ covey_status add_range(strings *values, const char *call)
     for (int i = 0; i < ARGUMENTS; i++)
         places = given[i].places > places ? given[i].places : places;
     int64_t start, stop, step;
-    if (!scale(&start, given[START], places) || !scale(&stop, given[STOP], places) ||
-        !scale(&step, given[STEP], places))
+    if (places > MOST_DIGITS || !scale(&start, given[START], places) ||
+        !scale(&stop, given[STOP], places) || !scale(&step, given[STEP], places))
         return FAIL(COVEY_INVALID, "has %.80s, whose numbers need over %d digits", call,
                     MOST_DIGITS);
     if (!step)

@@ -49,6 +49,8 @@ def is_incidental_file(path: str) -> bool:
 def is_incidental_listing(path: str, may_be_search: bool) -> bool:
     """Imports and the search for plug-ins list the search path, and packages their own data."""
     path = os.path.normpath(path)
+    if os.path.basename(path) == "__pycache__":
+        return True
     searched = (os.path.abspath(str(folder)) for folder in (*sys.path, *sys.path_importer_cache))
     for folder in searched:
         if path == folder and may_be_search:
