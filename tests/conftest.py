@@ -15,6 +15,7 @@ from helpers import SECONDS_OF_A_HANG
 pytest_plugins = ["job_fixtures"]
 # `make test-offline` names these, and installs what they need.
 collect_ignore = ["backends/test_ray.py", "backends/test_slurm.py", "report/test_page.py"]
+WITH_JOBS = {"backends", "cli", "hydra_launcher", "jobs", "project", "report"}
 
 # The models are small, and OpenMP crawls if anything else wants a core.
 torch.set_num_threads(1)
@@ -35,7 +36,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _jobs_are_isolated(request, monkeypatch):
-    if request.path.parent.name in {"backends", "cli", "hydra_launcher", "jobs", "project", "report"}:
+    if request.path.parent.name in WITH_JOBS:
         request.getfixturevalue("isolated")
         # To covey these are all the user's modules, which it reads and compares at each call.
         for name in list(sys.modules):

@@ -90,8 +90,8 @@ class Task:
         job().config, config = trial.settings, trial.config
         set_number(config, int(job().dir.name))
         # The job has the caller's variables already, except those that place it.
-        with read_write(config.hydra.job.env_set) as variables:
-            variables.update({k: os.environ[k] for k in config.hydra.job.env_copy})
+        with read_write(config.hydra.job.env_set):
+            config.hydra.job.env_set.update({k: os.environ[k] for k in config.hydra.job.env_copy})
         return run_job(
             task_function=self._function(),
             config=config,
