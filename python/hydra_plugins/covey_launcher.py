@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from hydra.types import HydraContext, TaskFunction
     from omegaconf import DictConfig
 
-# The options of covey.map, with its defaults.
+# The options of covey.map.
 _OPTIONS = {
     **dict.fromkeys(("gpus", "gpu_memory", "jobs_per_gpu", "cpus", "max_jobs", "timeout", "seed")),
     "retries": 0,
-    "changed": "error",
+    "changed": "rerun",  # since under any other launcher, an edited program runs again
 }
 
 

@@ -157,12 +157,12 @@ def test_a_job_is_the_program_as_hydra_runs_it(multirun):
 def test_failed_jobs_leave_the_others_and_run_again(multirun):
     said = multirun("lr=1,2", "fault=1,2", status=1)
     assert "KeyError: 'no such layer'" in said
-    hint = re.search(r"To resume, repeat the command with (hydra.sweep.dir=(.*))", said)
+    hint = re.search(r"To resume, repeat the command with (hydra.sweep.dir=(\S+) .*)", said)
     assert states(ps(f"{hint[2]}/.covey")) == ["failed", "done", "done", "failed"]
     assert Path(hint[2], "3/note").read_text() == "FAILED"
     assert len(ran()) == 4
     Path("mended").touch()
-    said = multirun("lr=1,2", "fault=1,2", hint[1])
+    said = multirun("lr=1,2", "fault=1,2", *hint[1].split())
     assert "#1 : lr=1 fault=2 was done before" in said
     assert ran() == ["1", "2"]
 
@@ -185,7 +185,7 @@ def test_a_stale_result_is_refused(multirun):
         ("registers.py", "True", "1", "the module registers.py has changed"),
     ):
         edit(name, old, new)
-        said = multirun("lr=1", "hydra.sweep.dir=s", status=1)
+        said = multirun("lr=1", "hydra.sweep.dir=s", "hydra.launcher.changed=error", status=1)
         assert cause in said
         assert "hydra.launcher.changed=rerun runs the jobs again" in said
         edit(name, new, old)
@@ -202,7 +202,7 @@ def test_only_an_edit_that_reaches_the_job_counts(multirun):
     edit("config.yaml", "${double:${lr}}", "9")
     multirun(*line, "hydra.launcher.changed=keep")
     assert not ran()
-    multirun(*line, "hydra.launcher.changed=rerun")
+    assert "has changed; running again" in multirun(*line)
     assert (seen(0)["doubled"], seen(0)["width"]) == (9, 2)
 
 

@@ -152,4 +152,6 @@ def _how_to_resume(sweep_folder: str) -> str:
     value = (
         sweep_folder if re.fullmatch(r"[\w./-]+", sweep_folder, re.ASCII) else f'"{sweep_folder}"'
     )
-    return f"To resume, repeat the command with {shlex.quote(f'hydra.sweep.dir={value}')}"
+    # Whoever resumes would rather hear of an edit than have finished outputs written over.
+    overrides = f"hydra.sweep.dir={value}", "hydra.launcher.changed=error"
+    return f"To resume, repeat the command with {shlex.join(overrides)}"
