@@ -26,6 +26,12 @@ bool is_tape(const covey_graph *graph, const node *n)
            n->attr.index == SCAN_TAPE;
 }
 
+bool picks_rows(const batch_axis *axes, const node *n)
+{
+    return n->op == &op_gather && has_rows(axes, n->inputs[0]) &&
+           axes[n->inputs[0]].axis == n->attr.axis;
+}
+
 static int product_label(int rank, int i, int axis)
 {
     const int rows = rank - 2, columns = rank - 1, depth = rank;
@@ -114,8 +120,8 @@ static int label_at(const covey_graph *graph, const node *n, int at, int axis)
 
 static void spread_by_labels(finder *f, const node *n)
 {
-    const int count = count_tensors(n);
-    int first = 0;
+    const int count = count_tensors(n), unrelated = picks_rows(f->found, n);
+    int first = unrelated;
     while (first < count && !has_rows(f->found, tensor_of(f->graph, n, first)->id))
         first++;
     if (first == count)
@@ -131,7 +137,7 @@ static void spread_by_labels(finder *f, const node *n)
                 set_rows(f, x, (batch_axis){axis, known.inner});
                 has_label = true;
             }
-        f->has_failed |= !has_label && has_rows(f->found, x->id);
+        f->has_failed |= at >= unrelated && !has_label && has_rows(f->found, x->id);
     }
 }
 
@@ -170,6 +176,8 @@ static bool minds_more_rows(const finder *f, const node *n)
         return has_rows(f->found, n->id) && !is_outermost(f->found[n->id], &n->shape, f->rows);
     if (n->op == &op_channel_moments)
         return has_rows(f->found, x->id) && !is_outermost(f->found[x->id], &x->shape, f->rows);
+    if (picks_rows(f->found, n))
+        return x->shape.dims[n->attr.axis] != f->rows * f->found[x->id].inner;
     if (n->op == &op_scatter_set || n->op == &op_scatter_max)
         return has_rows(f->found, x->id) && !has_rows(f->found, n->id);
     return n->op->kind == KIND_INPUT && has_rows(f->found, n->id) && n->shape.dims[0] != f->rows;

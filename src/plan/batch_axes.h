@@ -27,5 +27,8 @@ static inline bool is_outermost(batch_axis at, const covey_shape *shape, int64_t
     return size == rows * at.inner;
 }
 
+/* Whether n picks among the rows of its table. Spare rows come last, so no index means one. */
+bool picks_rows(const batch_axis *axes, const node *n);
+
 /* Whether it is a scan's tape, whose rows are rounded up to whole tiles. */
 bool is_tape(const covey_graph *graph, const node *n);

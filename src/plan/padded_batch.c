@@ -48,6 +48,7 @@ static void pad_constant(const padded_graph *p, node *n)
         const int64_t from = i / p->padded_rows * p->rows + min64(i % p->padded_rows, p->rows - 1);
         memcpy(data + i * run, n->attr.data + from * run, sizeof *data * (size_t)run);
     }
+    n->op = &op_data;
     n->attr.data = data;
 }
 
@@ -82,7 +83,7 @@ static void mark_counts(const padded_graph *p, const bool *sums)
             continue;
         for (int i = 0; i < n->input_count; i++)
             if (may_be_count(p->graph, input_of(p->graph, n, i)))
-                n->inputs[i] = as_count(p->graph, n->inputs[i]);
+                n->inputs[i] = as_data(p->graph, n->inputs[i]);
     }
 }
 

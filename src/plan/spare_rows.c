@@ -62,7 +62,7 @@ static bool is_carrier(const masking *m, const node *n, int i)
         return i == ATTENTION_OUTPUT_GRADIENT;
     if (o == &op_scan_gradient)
         return i >= UNSCAN_FROM_OUTPUTS && n->inputs[i];
-    return i == 0 && scales_first_operand(n);
+    return i == 0 && scales_first_operand(n) && !picks_rows(m->p->axes, n);
 }
 
 static bool is_all_zeros(const covey_graph *graph, const node *n)

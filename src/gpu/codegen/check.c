@@ -5,8 +5,11 @@ enum { VALUES_A_BLOCK = 32 * THREADS };
 
 static const char *is_bad(writer *w, const bounds *allowed)
 {
-    const char *is_good = text(w, "(x >= 0 && x <= %s%s)", literal(w, allowed->high),
-                               allowed->unit ? " && x == truncf(x)" : "");
+    /* The number of entries may be that of the batch's rows. */
+    const char *high =
+        allowed->unit ? argument(w, (int64_t)allowed->high) : literal(w, allowed->high);
+    const char *is_good =
+        text(w, "(x >= 0 && x <= %s%s)", high, allowed->unit ? " && x == truncf(x)" : "");
     if (allowed->ignores)
         is_good = text(w, "%s || x == %s", is_good, literal(w, allowed->ignored));
     return text(w, "!(%s%s)", is_good, allowed->of_model ? " || isnan(x)" : "");
@@ -37,17 +40,17 @@ void write_check(writer *w, group *g)
     const int64_t size = shape_size(&x->shape);
     const int64_t blocks = w->program->is_resident ? 1 : ceil_div(size, VALUES_A_BLOCK);
     const placement votes = blocks > 1 ? workspace(w, g, blocks) : (placement){0};
-    const char *test = is_bad(w, &n->attr.bounds);
     if (blocks > 1) {
         begin_pass(w, blocks, 0, 4 * VALUES_A_BLOCK / THREADS);
-        vote(w, in_memory_order(w, x), test, text(w, "block * %d", VALUES_A_BLOCK), VALUES_A_BLOCK,
-             size);
+        vote(w, in_memory_order(w, x), is_bad(w, &n->attr.bounds),
+             text(w, "block * %d", VALUES_A_BLOCK), VALUES_A_BLOCK, size);
         EMIT(w, "if (THREAD == 0) %s[block] = bad;\n", pointer(w, &votes, blocks));
         end_pass(w);
     }
     w->program->checks[w->check_count++] = &n->attr.bounds;
     const int64_t count = blocks > 1 ? blocks : size;
     begin_pass(w, 1, 0, 16 + 4 * ceil_div(count, THREADS));
+    const char *test = is_bad(w, &n->attr.bounds);
     if (blocks > 1)
         vote(w, text(w, "%s[i]", pointer(w, &votes, blocks)), "x != 0", "0", count, count);
     else

@@ -2,6 +2,7 @@
 
 #include "gpu/kernel_text.h"
 #include "gpu/schedule/values.h"
+#include "graph/ops/row_mask.h"
 
 bool is_vector(const writer *w, const placement *place, const covey_shape *shape, strip s)
 {
@@ -23,8 +24,7 @@ static int64_t step_along(const node *n, const placement *place, strip s)
 /* Whether it is the constant 0, 1, 2, ..., with which a loss compares its labels. */
 static bool counts_up(const node *storage)
 {
-    const int64_t size =
-        storage->op->kind == KIND_CONSTANT && !is_wide(storage) ? floats_in(storage) : 0;
+    const int64_t size = may_be_code(storage) && !is_wide(storage) ? floats_in(storage) : 0;
     for (int64_t i = 0; i < size; i++)
         if (storage->attr.data[i] != (float)i || signbit(storage->attr.data[i]))
             return false;

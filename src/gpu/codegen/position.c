@@ -71,7 +71,7 @@ const char *offset_at(writer *w, const position *at, const int64_t *strides)
 const char *element_at(writer *w, const node *n, const covey_shape *shape, const position *at)
 {
     const node *storage = node_of(w->s->graph, n->place.storage);
-    if (storage->op->kind == KIND_CONSTANT && floats_in(storage) == 1 && storage->op != &op_count)
+    if (may_be_code(storage) && floats_in(storage) == 1)
         return literal(w, *storage->attr.data);
     const placement place = broadcast_placement(n, shape);
     const char *name = pointer_to(w, n);

@@ -88,7 +88,7 @@ static covey_value real_count(covey_graph *graph, covey_value x, int samples)
     covey_shape shape = *shape_of(graph, x);
     shape.dims[0] = samples ? samples : shape.dims[0];
     const covey_value count = number_like(graph, x, (double)values_per_channel(&shape));
-    return samples ? as_count(graph, count) : count;
+    return samples ? as_data(graph, count) : count;
 }
 
 static covey_value channel_mean(covey_graph *graph, covey_value x, int samples)

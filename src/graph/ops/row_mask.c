@@ -18,10 +18,10 @@ covey_value keep_rows(covey_graph *graph, covey_value x, real_rows kept, float f
     return masked;
 }
 
-const op op_count = {.name = "constant", .kind = KIND_CONSTANT};
+const op op_data = {.name = "constant", .kind = KIND_CONSTANT};
 
-covey_value as_count(covey_graph *graph, covey_value constant)
+covey_value as_data(covey_graph *graph, covey_value constant)
 {
     const node *n = node_of(graph, constant);
-    return graph_add_typed(graph, &op_count, &n->shape, n->dtype, n->attr, NULL, 0);
+    return graph_add_typed(graph, &op_data, &n->shape, n->dtype, n->attr, NULL, 0);
 }

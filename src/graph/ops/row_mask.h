@@ -13,7 +13,12 @@ typedef struct real_rows {
 /* x, with `filling` in its other rows. */
 covey_value keep_rows(covey_graph *graph, covey_value x, real_rows kept, float filling);
 
-/* A constant of one element that a back end reads from memory, and never writes into code. */
-extern const op op_count;
-/* A count with the value of that constant. */
-covey_value as_count(covey_graph *graph, covey_value constant);
+/* A constant that a back end reads from memory, and never writes into code. */
+extern const op op_data;
+/* One with the value of that constant. */
+covey_value as_data(covey_graph *graph, covey_value constant);
+
+static inline bool may_be_code(const node *n)
+{
+    return n->op->kind == KIND_CONSTANT && n->op != &op_data;
+}

@@ -97,6 +97,12 @@ static covey_value reversed(covey_graph *graph, covey_value x)
     return ADD(x, covey_slice(graph, x, 0, 4, 5, -1));
 }
 
+static covey_value rows_picked(covey_graph *graph, covey_value x)
+{
+    const covey_value others = SUB(NUMBER(4), positions(graph, shape_of(graph, x), 0));
+    return MUL(x, covey_gather(graph, covey_detach(graph, x), others, 0));
+}
+
 /* Its draws would move with the number of rows. */
 static covey_value turned_dropout(covey_graph *graph, covey_value x)
 {
@@ -109,9 +115,9 @@ static void rows_that_meet_are_masked_or_left_unpadded(void **state)
     static const struct {
         covey_value (*of)(covey_graph *graph, covey_value x);
         bool can_pad;
-    } formulas[] = {{over_its_norm, true},  {batch_maximum, true}, {batch_product, true},
-                    {covariance, true},     {similarities, false}, {reversed, false},
-                    {turned_dropout, false}};
+    } formulas[] = {{over_its_norm, true},   {batch_maximum, true}, {batch_product, true},
+                    {covariance, true},      {similarities, false}, {reversed, false},
+                    {turned_dropout, false}, {rows_picked, true}};
     for (int i = 0; i < COUNT(formulas); i++) {
         model m;
         seed_numbers(1);
