@@ -66,7 +66,7 @@ static int label_of(const node *n, int i, const node *x, int axis)
     const op *o = n->op;
     if (o->kind == KIND_ELEMENTWISE || o->kind == KIND_REDUCTION || o == &op_expand)
         return n->shape.rank - x->shape.rank + axis;
-    if (o->kind == KIND_INPUT || o->kind == KIND_CONSTANT || o == &op_uniform || o == &op_check)
+    if (n->input_count == 0 || o == &op_check)
         return axis;
     if (o == &op_permute)
         return i == RESULT ? n->attr.axes[axis] : axis;

@@ -10,7 +10,7 @@ typedef struct batch_axis {
 } batch_axis;
 
 /* Fills `found`, by node, for those that are needed. The inputs of `rows` rows are the batch. False
- * if rows meet otherwise than in a reduction, a product or batch norm, or reach a state. */
+ * if rows meet otherwise than in a reduction, a product or batch norm. */
 bool find_batch_axes(batch_axis *found, const covey_graph *graph, const bool *needed, int64_t rows);
 
 static inline bool has_rows(const batch_axis *axes, covey_value value)

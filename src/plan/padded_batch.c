@@ -35,7 +35,12 @@ static bool fits_the_ends(const schedule *s, const padded_graph *p)
     return true;
 }
 
-/* Spare rows repeat the last real one, as they do in an input. */
+/* Spare rows repeat the last real one, as they do in an input. Both count all the rows so far. */
+static int64_t real_row(const padded_graph *p, int64_t row)
+{
+    return row / p->padded_rows * p->rows + min64(row % p->padded_rows, p->rows - 1);
+}
+
 static void pad_constant(const padded_graph *p, node *n)
 {
     const batch_axis at = p->axes[n->id];
@@ -44,10 +49,8 @@ static void pad_constant(const padded_graph *p, node *n)
         run *= n->shape.dims[axis];
     const int64_t runs = floats_in(n) / run / p->rows * p->padded_rows;
     float *data = graph_allocate(p->graph, (size_t)(runs * run), sizeof *data);
-    for (int64_t i = 0; i < runs && data; i++) {
-        const int64_t from = i / p->padded_rows * p->rows + min64(i % p->padded_rows, p->rows - 1);
-        memcpy(data + i * run, n->attr.data + from * run, sizeof *data * (size_t)run);
-    }
+    for (int64_t i = 0; i < runs && data; i++)
+        memcpy(data + i * run, n->attr.data + real_row(p, i) * run, sizeof *data * (size_t)run);
     n->op = &op_data;
     n->attr.data = data;
 }
@@ -63,6 +66,39 @@ static void pad_node(const padded_graph *p, node *n)
         n->shape.dims[axis] = n->shape.dims[axis] / p->rows * p->padded_rows;
     if (!shape_is_valid(&n->shape))
         graph_fail(p->graph, "plan: padded_rows makes %s too large", n->op->name);
+}
+
+/* Gives the state its own shape again, and a value of the padded one to read instead. */
+static covey_value gather_state(const padded_graph *p, node *n)
+{
+    covey_graph *graph = p->graph;
+    const batch_axis at = p->axes[n->id];
+    const covey_shape padded = n->shape;
+    const int64_t size = padded.dims[at.axis];
+    n->shape.dims[at.axis] = size / p->padded_rows * p->rows;
+    float *entries = graph_allocate(graph, (size_t)size, sizeof *entries);
+    if (!entries || !is_indexable(graph, &padded, at.axis))
+        return COVEY_NONE;
+    for (int64_t i = 0; i < size; i++)
+        entries[i] = (float)(real_row(p, i / at.inner) * at.inner + i % at.inner);
+    const covey_value indices =
+        as_data(graph, constant_of(graph, shape_along(padded.rank, at.axis, size), entries));
+    return graph_add(graph, &op_gather, &padded, (attributes){.axis = at.axis},
+                     VALUES(n->id, indices));
+}
+
+/* A trace holds what a step makes without its batch, such as an arange of its rows, as states. */
+static void read_states_padded(const padded_graph *p)
+{
+    const int readers = p->graph->count;
+    covey_value *padded = graph_allocate(p->graph, (size_t)readers, sizeof *padded);
+    for (covey_value id = 1; id < readers && padded; id++) {
+        node *n = node_of(p->graph, id);
+        if (n->op->kind == KIND_STATE && has_rows(p->axes, id))
+            padded[id] = gather_state(p, n);
+        for (int i = 0; i < n->input_count; i++)
+            n->inputs[i] = padded[n->inputs[i]] ? padded[n->inputs[i]] : n->inputs[i];
+    }
 }
 
 static bool may_be_count(const covey_graph *graph, const node *n)
@@ -135,5 +171,6 @@ void pad_batch(schedule *s, const bool *needed)
     mask_spare_rows(&p);
     mark_counts(&p, sums);
     slice_outputs(s, &p);
+    read_states_padded(&p);
     restore_order(graph, s->results, s->result_count);
 }

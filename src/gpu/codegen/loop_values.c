@@ -118,11 +118,10 @@ static const char *gather_strip(const loop_values *v, int j)
     writer *w = v->w;
     const node *n = node_in(w, v->g, j), *indices = input_of(w->s->graph, n, 1);
     const indexing x = indexing_of(w->s->graph, n);
-    const char *from =
-        text(w, "%s[%s + safe_index(%s, %" PRId64 ") * %" PRId64 "]",
-             pointer(w, &x.table, shape_size(&n->shape)),
-             offset_in_strip(w, &v->at, v->each, x.table.strides), value_of(v, indices),
-             input_of(w->s->graph, n, 0)->shape.dims[n->attr.axis], x.entry);
+    const char *from = text(
+        w, "%s[%s + safe_index(%s, %s) * %" PRId64 "]", pointer(w, &x.table, shape_size(&n->shape)),
+        offset_in_strip(w, &v->at, v->each, x.table.strides), value_of(v, indices),
+        argument(w, input_of(w->s->graph, n, 0)->shape.dims[n->attr.axis]), x.entry);
     if (is_vector(w, &x.table, &n->shape, v->each) && x.entry % v->each.width == 0 &&
         !x.indices.strides[v->each.axis])
         return text(w, "EACH(1) load_vector(t%d[k], &%s, %d);\n", j, from, v->each.width);

@@ -135,12 +135,35 @@ static void rows_that_meet_are_masked_or_left_unpadded(void **state)
     }
 }
 
+static void a_buffer_may_have_rows_unless_it_keeps_them(void **state)
+{
+    (void)state;
+    for (int keeps = 0; keeps < 2; keeps++) {
+        model m;
+        seed_numbers(1);
+        model_open(&m);
+        covey_graph *graph = m.graph;
+        const covey_value x =
+            MUL(model_input(&m, SHAPE(5, 3), -1, 1), model_state(&m, SHAPE(3), true, -1, 1));
+        const covey_value buffer = model_state(&m, SHAPE(2 * 5 * 3), false, -1, 1);
+        m.output = MUL(x, covey_reshape(graph, buffer, SHAPE(2, 5, 3)));
+        m.loss = SUM(UNARY(COVEY_SIN, m.output), 7);
+        if (keeps)
+            covey_assign(graph, buffer, covey_reshape(graph, m.output, SHAPE(2 * 5 * 3)));
+        bool is_padded;
+        assert_true(padding_difference(&m, 8, 3, &is_padded) <= 1e-6);
+        assert_int_equal(is_padded, !keeps);
+        model_close(&m);
+    }
+}
+
 int main(int count, char **arguments)
 {
-    struct CMUnitTest tests[MAX_CASES + 2] = {
+    struct CMUnitTest tests[MAX_CASES + 3] = {
         cmocka_unit_test(a_network_reads_only_its_own_rows),
-        cmocka_unit_test(rows_that_meet_are_masked_or_left_unpadded)};
-    size_t used = 2;
+        cmocka_unit_test(rows_that_meet_are_masked_or_left_unpadded),
+        cmocka_unit_test(a_buffer_may_have_rows_unless_it_keeps_them)};
+    size_t used = 3;
     for (const test_case *c = test_cases; c < test_cases + test_case_count; c++)
         if (c->smoothness != LARGE)
             tests[used++] =
