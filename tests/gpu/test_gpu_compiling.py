@@ -39,6 +39,7 @@ class Rest(nn.Module):
 OFTEN = ["tiny:80", "mlp:80", "rest:80"]
 SELDOM = [f"{name}:90" for name in (*WORKLOADS, "rest")]
 SELDOM += ["tiny:75", "lenet:75", "transformer:75", "lstm:86", "lenet:86", "mlp:120", "lenet:120"]
+SELDOM += ["lstm:80"]
 
 
 @pytest.mark.parametrize("case", [*OFTEN, *slow(*SELDOM)])

@@ -66,9 +66,11 @@ for (int slice = 0; slice < STAGES - 1; slice++) {
     to_left += STAGE, to_right += STAGE;
 }
 #if UPDATES
-/* The weights come from further away than the factors, and are needed last. */
-if (at.member->clip_norm == 0 && commits(at)) {
-    const update_state trained = trained_state(at, UPDATED_STATE);
+/* The weights come from further away than the factors, and are needed last. With `at` here, its
+ * pointers would wait in registers until the update. */
+const member_view early = VIEW_OF(OPAQUE_TRUE ? own_member : 0);
+if (early.member->clip_norm == 0 && commits(early)) {
+    const update_state trained = trained_state(early, UPDATED_STATE);
     ROLLED
     for (int turn = 0; turn < STRIPS; turn++) {
         LOCATE(turn);
