@@ -51,6 +51,7 @@ USES = [
     lambda v: (v.extend(v), v.remove("\0")),
     lambda v: operator.iadd(v, v[:2]) is v,
     lambda v: operator.delitem(v, slice(5)),
+    lambda v: type(v)(v[:2]),
     grown_in_a_loop,
 ]
 

@@ -96,7 +96,7 @@ MISBEHAVING = {
     "seeds": "import torch; torch.manual_seed(0)",
     "draws": "import numpy; VALUE = numpy.random.rand()",
     "generator": "import numpy; KEPT = numpy.random.default_rng()",
-    "own_random": "import random; KEPT = random.Random()",
+    "own_random": "import random; VALUE = random.Random().random()",
     "clock_seed": "import random, time; KEPT = random.Random(time.time())",
     "gpus": "VALUE = os.environ.get('CUDA_VISIBLE_DEVICES')",
     "gpus_in_c": "import ctypes; ctypes.CDLL(None).getenv(b'CUDA_VISIBLE_DEVICES')",
@@ -154,6 +154,17 @@ def test_what_an_import_does_happens_in_each_job_that_makes_it_and_in_no_other(i
     assert found == [(False, {True}), (True, {False}), (True, {True})]
     logs = [Path(f"d/logs/{index}.log").read_text() for index in range(3)]
     assert logs == ["before\nhello\nbye\n", "before\n", "before\nhello\nbye\n"]
+
+
+def test_a_generator_that_a_package_keeps_is_fresh_in_each_job_unless_it_is_seeded(install):
+    install(keeps="import random; VALUE = random.Random(), random.Random(1)")
+
+    def draw(_):
+        is_warm, generators = take("keeps")
+        return is_warm, *(each.random() for each in generators)
+
+    is_warm, fresh, seeded = zip(*in_turn(draw), strict=True)
+    assert (is_warm, len(set(fresh)), len(set(seeded))) == ((False, True, True), 3, 1)
 
 
 def test_a_package_does_not_bring_the_one_that_patched_it(install):

@@ -106,6 +106,10 @@ class SharedTexts:
     packed: Packed
     __len__: Callable[[], int]
 
+    def __new__(cls, *items: Any) -> Any:
+        """Code that rebuilds a container, by `type(old)(items)`, gets a plain one."""
+        return _PLAIN_TYPES[cls](*items)
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return plain_type(self)(map(self.packed.__getitem__, range(len(self))[index]))
@@ -193,6 +197,10 @@ def plain_type(value: Any) -> Any:
 def unpacking(kind: type, packed: Packed) -> Any:
     """A list or a tuple of these items."""
     filling = itertools.repeat(_NotHere(), len(packed.arrays[1]))
-    made = (_SharedList if kind is list else _SharedTuple)(filling)
+    made: Any
+    if kind is list:
+        list.extend(made := list.__new__(_SharedList), filling)
+    else:
+        made = tuple.__new__(_SharedTuple, filling)
     made.packed = packed
     return made

@@ -33,11 +33,10 @@ _JOURNAL_BYTES = 32 << 20
 _NO_FILES = b"/proc/\n/sys/\n/dev/null\n/dev/tty"
 # These run a program only to ask what the machine has.
 _ASK_THE_SYSTEM = ("ctypes.util", "platform")
-# What these draw at import decides no result: a temporary name, an id for telemetry, a docstring.
+# What these draw decides no result: temporary names, a key, ids for telemetry, and docstrings.
 _DRAW_HARMLESSLY = (
-    "tempfile",
-    "transformers.utils.hub",
-    "scipy.stats._distribution_infrastructure",
+    *("tempfile", "multiprocessing.process", "multiprocess.process", "transformers.utils.hub"),
+    *("diffusers.utils.hub_utils", "scipy.stats._distribution_infrastructure"),
 )
 
 
@@ -92,6 +91,7 @@ class Observer:
         self.read_by_c: set[str] = set()
         self._copiers: set[tuple[types.CodeType, int]] = set()  # lines that list all variables
         self._copied: list[str] = []
+        self._unseeded: list[tuple[random.Random, Any]] = []  # each job seeds these anew
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -118,6 +118,8 @@ class Observer:
         for fd in (journal, output, kept):
             os.close(fd)
         self._sort(sightings)
+        if any(random.Random.getstate(each) != state for each, state in self._unseeded):
+            self._refuse("its import draws random numbers")
         gc.collect()
         if any(sys.getrefcount(self._copied[at]) > 2 for at in range(len(self._copied))):
             self._refuse("its import keeps a copy of the environment")
@@ -243,13 +245,14 @@ class Observer:
     def _register(self, real: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if is_standard(_callers()[0]):  # which is never hidden
             return real(*arguments, **keywords)
-        self._step.handlers.append(functools.partial(real, *arguments, **keywords))
+        self._step.actions.append(functools.partial(real, *arguments, **keywords))
         return arguments[0] if arguments else None
 
     def _seed(self, real: Any, generator: Any, a: Any = None, version: int = 2) -> None:
-        if a is None:  # Python then seeds it from the system
-            os.urandom(0)
         real(generator, a, version)
+        if a is None and not set(_callers()) & set(_DRAW_HARMLESSLY):
+            self._unseeded.append((generator, random.Random.getstate(generator)))
+            self._step.actions.append(functools.partial(real, generator))
 
     def _bind(self, real: Any, endpoint: Any, address: Any) -> None:
         # Binding to any free port is how libraries look for IPv6.

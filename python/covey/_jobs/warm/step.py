@@ -100,7 +100,7 @@ class Step:
     changes: list[Change] = field(default_factory=list)
     assigned: dict[str, str | None] = field(default_factory=dict)
     output: bytes = b""
-    handlers: list[Callable[[], Any]] = field(default_factory=list)  # each registers one
+    actions: list[Callable[[], Any]] = field(default_factory=list)  # each job calls these
     pools: list[Any] = field(default_factory=list)  # threadpoolctl's, for the libraries it loaded
     input_files: list[str] = field(default_factory=list)
     input_variables: set[str] = field(default_factory=set)
@@ -109,7 +109,7 @@ class Step:
 
     @property
     def only_adds_names(self) -> bool:
-        does_more = self.assigned or self.output or self.handlers
+        does_more = self.assigned or self.output or self.actions
         return not does_more and all(c.is_attribute and not c.replaces for c in self.changes)
 
     def mismatch(self, gpus: str | None) -> Mismatch | None:
@@ -164,8 +164,8 @@ class Step:
         if self.output:
             with contextlib.suppress(OSError):
                 os.write(2, self.output)
-        for register in self.handlers:
-            register()
+        for action in self.actions:
+            action()
         for pool in self.pools:
             pool.set_num_threads(_threads_for(pool.internal_api))
         for path in self.input_files:  # for the watch to see

@@ -37,6 +37,8 @@ from covey._jobs.warm.step import (
 # An import hangs if this many seconds pass in which no module starts.
 _LONGEST_MODULE = 20
 _SMALL_CONTAINER = 100
+# pandas and datasets load Arrow, whose allocator starts a thread that a fork does without anyway.
+_ALLOCATOR, _NO_THREAD = "JE_ARROW_MALLOC_CONF", "background_thread:false"
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _FRESH_SEEDS = {"getpid", "monotonic", "now", "perf_counter", "seed", "time", "time_ns"}
 # These draw from Python's generator as they are imported, for an id that decides no result.
@@ -52,6 +54,7 @@ class Importer:
         self.imported, self.refuse, self._settings = imported, refuse, settings
         self.gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ.update(dict.fromkeys(THREAD_COUNTS, "1"), CUDA_VISIBLE_DEVICES="")
+        os.environ[_ALLOCATOR] = f"{os.environ.get(_ALLOCATOR, '')},{_NO_THREAD}".lstrip(",")
         self.packages = set(map(package_of, sys.modules))
         self.snapshot = Snapshot()
         self._pools = {pool.filepath for pool in _pools()}
@@ -149,7 +152,7 @@ class _Trial:
                 self._step.needs[earlier] = spec.name
                 self._reveal(earlier)
                 return sys.modules[spec.name]
-            if spec.name in imported.refused or loading.is_users(spec):
+            if spec.name in imported.refused or (spec.has_location and loading.is_users(spec)):
                 self._refuse(f"it imports {spec.name}")
             if spec.name == self._step.root and spec.origin != self._step.origin:
                 self._refuse("the job finds it elsewhere")
@@ -162,7 +165,7 @@ class _Trial:
         (replay := random.Random(0)).setstate(before)
         for words in range(_MOST_DRAWS):
             if replay.getstate() == random.getstate():
-                self._step.handlers.append(functools.partial(random.getrandbits, 32 * words))
+                self._step.actions.append(functools.partial(random.getrandbits, 32 * words))
                 random.setstate(before)
                 break
             replay.getrandbits(32)
@@ -217,7 +220,9 @@ class _Trial:
     def _check_variables(self) -> None:
         step = self._step
         # A job sets the size of the pools that threadpoolctl knows.
-        by_c = self._observer.read_by_c.difference(THREAD_COUNTS if step.pools else ())
+        by_c = self._observer.read_by_c.difference(
+            [_ALLOCATOR], THREAD_COUNTS if step.pools else ()
+        )
         step.variables = {
             n: os.environ.get(n) for n in by_c - step.assigned.keys()
         } | step.variables
