@@ -76,6 +76,11 @@ def test_later_jobs_and_calls_start_with_what_the_first_imported(install):
         assert executor.submit(work, 1).result() == expected[1]
 
 
+def test_once_a_job_has_built_an_optimizer_any_job_has_what_that_imports():
+    covey.map(lambda _: bool(torch.optim.SGD([torch.ones(1)])), [0])
+    assert covey.map(lambda _: "torch._dynamo" in sys.modules, [0]) == [True]
+
+
 def test_an_executors_jobs_of_two_kinds_each_start_warm(install):
     install(one="", other="")
     with covey.Executor(max_jobs=1) as executor:

@@ -41,15 +41,13 @@ class Serving:
                 self._fork(link, serves_once=True)
             else:
                 news.append((link, fields))
-        # Building any optimizer imports this module, which would cost every job a second or two.
-        importlib.import_module(COMPILER)
-        self._prepare_to_fork()
         lib.covey_server_compact()
         while True:
             link, fields = news.pop(0) if news else self._next(waits=True)
             if link >= 0:
                 self._warm.start_keeper(fields[1], link)
             elif fields and fields[0] == b"imports":
+                self._import_compiler()
                 self._warm.hear(*fields[1:])
             else:
                 self._warm.listen()
@@ -60,6 +58,14 @@ class Serving:
         if length < 0:
             os._exit(0)
         return link.value, wire.unpack(ctypes.string_at(buffer, length))
+
+    def _import_compiler(self) -> None:
+        """Building any optimizer imports it, as do most packages. So all kinds of job share it,
+        once a job has imported anything large."""
+        if COMPILER not in sys.modules:
+            importlib.import_module(COMPILER)
+            self._prepare_to_fork()
+            lib.covey_server_compact()
 
     def _prepare_to_fork(self) -> None:
         entry.prepare_server()

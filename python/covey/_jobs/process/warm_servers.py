@@ -83,7 +83,7 @@ class WarmServers:
         for each in news:
             if isinstance(each, Misfit):
                 self._take_misfit(kind, each)
-            elif each.name not in kind.lessons and kind.takes(each):
+            elif not (each.name in kind.lessons or each.name in sys.modules) and kind.takes(each):
                 kind.lessons[each.name] = each
                 kind.backlog.append(each)
                 if not kind.channel:

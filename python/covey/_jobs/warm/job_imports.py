@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple, NoReturn
 
+from covey._base.torch_internals import COMPILER
 from covey._jobs.warm import loading
 from covey._jobs.warm.changes import package_of
 from covey._jobs.warm.step import Mismatch, Step, tensor_defaults
@@ -157,7 +158,7 @@ class JobImports:
             self._earlier.append(spec.name)
         # A few more of PyTorch's own modules are not worth a server.
         self._teaches |= package_of(spec.name) not in sys.modules
-        if self._teaches and self._lessons:
+        if (self._teaches and self._lessons) or spec.name == COMPILER:
             lessons, self._lessons = self._lessons, []
             self._tell(*lessons)
 
