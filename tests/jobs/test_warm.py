@@ -230,6 +230,16 @@ def test_a_job_that_changes_something_before_an_import_sees_the_effect(install, 
     assert Path("d/logs/2.log").exists() == bool(start)  # which says that it has run again
 
 
+def test_a_setting_that_an_import_does_not_read_keeps_a_job_warm(install):
+    install(base="VERBOSE = True\ndef get(): return 1", reads="import base; VALUE = base.get()")
+
+    def work(_):
+        importlib.import_module("base").VERBOSE = False
+        return take("reads")
+
+    assert in_turn(work, range(2)) == [(False, 1), (True, 1)]
+
+
 def test_jobs_that_all_set_a_variable_run_once(install):
     install(reads=ONLY_ONCE + "VALUE = os.getenv('MODE')", other="")
 

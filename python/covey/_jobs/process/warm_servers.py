@@ -98,10 +98,10 @@ class WarmServers:
     def _take_misfit(self, kind: _Kind, misfit: Misfit) -> None:
         if misfit.server != kind.pid:
             return
-        if misfit.is_of_files and misfit.name not in kind.outdated:
-            kind.outdated.add(misfit.name)
+        if misfit.is_of_files and not misfit.names <= kind.outdated:
+            kind.outdated |= misfit.names
         else:
-            kind.refused[misfit.name] = f"in an earlier job {misfit.reason}"
+            kind.refused |= dict.fromkeys(misfit.names, f"in an earlier job {misfit.reason}")
         self._start(kind)
         self._release(kind)
 

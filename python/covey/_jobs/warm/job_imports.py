@@ -34,9 +34,9 @@ class Lesson(NamedTuple):
 
 
 class Misfit(NamedTuple):
-    """A job could not use the import of this module."""
+    """A job could not use the imports of these modules."""
 
-    name: str
+    names: set[str]
     reason: str
     is_of_files: bool
     server: int
@@ -164,7 +164,10 @@ class JobImports:
 
     def _tell_of(self, mismatch: Mismatch) -> None:
         step, reason, is_of_files = mismatch
-        self._tell(Misfit(step.root, reason, is_of_files, self._imported.server))
+        # Other steps that read the same would each cost a later job its start.
+        others = set(self._imported.steps.values()) - self._revealed
+        names = {each.root for each in others if not each.reads().isdisjoint(reason.split())}
+        self._tell(Misfit({step.root, *names}, reason, is_of_files, self._imported.server))
 
     def _tell(self, *news: Lesson | Misfit) -> None:
         setup, self._setup = self._setup, None

@@ -53,11 +53,10 @@ class Guard(NamedTuple):
     name: str
     value: Any
     items: Any  # a copy of the value, if that is a small container of plain values
-    is_named: bool  # if not, a function that the import called may have read it
 
     def holds(self) -> bool:
         present = self.names.get(self.name, ABSENT)
-        if self.value is None and not self.is_named and type(present) not in ATOMS:
+        if self.value is None and type(present) not in ATOMS:
             return True  # an object that is made at its first use
         if self.items is None:
             return is_same(present, self.value)
@@ -111,6 +110,10 @@ class Step:
     def only_adds_names(self) -> bool:
         does_more = self.assigned or self.output or self.actions
         return not does_more and all(c.is_attribute and not c.replaces for c in self.changes)
+
+    def reads(self) -> set[str]:
+        """The variables and globals that it depends on, as a mismatch names them."""
+        return {*self.variables, *(f"{guard.home}.{guard.name}" for guard in self.guards)}
 
     def mismatch(self, gpus: str | None) -> Mismatch | None:
         """`gpus` is CUDA_VISIBLE_DEVICES as covey set it."""

@@ -1,5 +1,6 @@
 """Makes a job's imports in a warm server, and hides them again. A refusal ends the server."""
 
+import cProfile
 import functools
 import gc
 import importlib
@@ -102,6 +103,7 @@ class _Trial:
         self._snapshot, self._refuse = importer.snapshot, importer.refuse
         self._step = Step(lesson.name, lesson.origin, tensor_defaults(), search_path=search_path())
         self._observer = Observer(self._step, self._refuse, importer.gpus)
+        self._profile = cProfile.Profile(subcalls=False, builtins=False)  # lists the code that ran
         self._earlier = sys.modules.copy()
         self._revealed: list[Step] = []
         steps = importer.imported.steps
@@ -131,7 +133,7 @@ class _Trial:
         sys.meta_path.insert(0, self)
         loading.intercept(self._load)
         try:
-            with self._observer.watching():
+            with self._observer.watching(), self._profile:
                 importlib.import_module(self._step.root)
         except BaseException as error:
             self._refuse(f"its import raises {error!r}")
@@ -242,37 +244,37 @@ class _Trial:
                 self._refuse(f"{names.get('__name__')} may seed a generator by its time or process")
 
     def _guards(self) -> Iterator[Guard]:
-        """The globals of earlier modules that the new ones name, and their plain settings."""
-        wanted: dict[int, tuple[Any, set[str]]] = {}
+        """The globals of earlier modules that the new ones name, or the functions that they ran."""
+        named: dict[int, tuple[dict[str, Any], set[str]]] = {}
         for module, code, _ in self._observer.imports:
             if self._snapshot.copy_of(globals_of(module)) is not None:
-                self._follow(module, _names_at_import(code), wanted)
-        for names, named in wanted.values():
-            home, copy = str(names.get("__name__")), self._snapshot.copy_of(names)
-            is_own = package_of(home) not in self._importer.packages and not is_standard(home)
-            for name in copy if is_own else named & copy.keys():
+                self._follow(module, _names_at_import(code), named)
+        by_file = {
+            str(globals_of(module).get("__file__")): module
+            for name, module in self._earlier.items()
+            if package_of(name) not in self._importer.packages and not is_standard(name)
+        }
+        for entry in self._profile.getstats():
+            if isinstance(entry.code, types.CodeType) and entry.code.co_filename in by_file:
+                self._follow(by_file[entry.code.co_filename], set(entry.code.co_names), named)
+        for held, names in named.values():
+            home, copy = str(held.get("__name__")), self._snapshot.copy_of(held)
+            for name in names:
                 value = copy[name]
-                items = self._plain_copy(value)
-                if is_standard(home):  # covey's own watch of a job replaces os.system
-                    is_guarded = value is sys.argv or (callable(value) and value is not os.system)
-                else:
-                    is_guarded = name in named or type(value) in ATOMS or items is not None
-                if is_guarded and not name.startswith("__"):
-                    yield Guard(home, names, name, value, items, name in named)
+                # covey's own watch of a job replaces os.system.
+                is_code = callable(value) and value is not os.system
+                if (is_code or value is sys.argv or not is_standard(home)) and name[:2] != "__":
+                    yield Guard(home, held, name, value, self._plain_copy(value))
 
-    def _follow(
-        self, module: Any, names: set[str], wanted: dict[int, tuple[Any, set[str]]]
-    ) -> None:
+    def _follow(self, module: Any, names: set[str], named: dict[int, Any]) -> None:
         if (copy := self._snapshot.copy_of(held := globals_of(module))) is None:
             return
-        named = wanted.setdefault(id(held), (held, set()))[1]
-        new = (names & copy.keys()) - named
-        named |= new
+        known = named.setdefault(id(held), (held, set()))[1]
+        new = (names & copy.keys()) - known
+        known |= new
         for value in map(copy.get, new):
-            if type(value) is types.FunctionType:  # for the settings that it may read
-                self._follow(sys.modules.get(value.__module__), set(), wanted)
-            elif issubclass(type(value), types.ModuleType):
-                self._follow(value, names, wanted)
+            if issubclass(type(value), types.ModuleType):
+                self._follow(value, names, named)
 
     def _plain_copy(self, value: Any) -> Any:
         copy = value if value is sys.argv else self._snapshot.copy_of(value)
