@@ -16,6 +16,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Multiply-adds are fused only where the source says so, which keeps results repeatable.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wpedantic -Wshadow -Wconversion)
+if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_C_COMPILER_VERSION VERSION_LESS 11)
+  # These versions warn of nested designated initializers that are correct.
+  add_compile_options(-Wno-missing-field-initializers)
+  # They also tune for Sandy Bridge, and would load and store each AVX vector in two halves.
+  set(whole_vectors -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+endif()
 add_compile_definitions(_GNU_SOURCE COVEY_PROJECT_VERSION="${PROJECT_VERSION}")
 if(COVEY_DEVELOP)
   # Line numbers only, which build a quarter faster. CMAKE_BUILD_TYPE=Debug gives variables too.
@@ -31,8 +37,8 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER sources EXCLUDE REGEX "/src/((cli|jobs|population|report|support)/([a-z_]+/)?[a-z_]+|fleet/spread)\\.c$")
 set(simd src/cpu/simd)
-set_source_files_properties(${simd}/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
-set_source_files_properties(${simd}/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512dq;-mfma")
+set_property(SOURCE ${simd}/avx2.c PROPERTY COMPILE_OPTIONS -mavx2 -mfma ${whole_vectors})
+set_property(SOURCE ${simd}/avx512.c PROPERTY COMPILE_OPTIONS -mavx512f -mavx512dq -mfma)
 if(COVEY_SANITIZE MATCHES fuzzer)
   # No parser reaches the kernels, and clang takes a quarter of an hour to instrument them.
   set_property(SOURCE ${simd}/avx2.c ${simd}/avx512.c ${simd}/neon.c ${simd}/portable.c

@@ -77,7 +77,7 @@ INLINE vec mantissa_of(ivec *exponent, vec x)
 INLINE vec vec_log(vec x)
 {
     ivec whole;
-    vec m = mantissa_of(&whole, x), exponent = __builtin_convertvector(whole, vec);
+    vec m = mantissa_of(&whole, x), exponent = CONVERT(whole, vec);
     /* log m = 2 atanh s. */
     vec s = (m - 1) / (m + 1);
     vec series = s * POLYNOMIAL(s * s, 2.F / 9, 2.F / 7, 2.F / 5, 2.F / 3, 2);
@@ -255,7 +255,7 @@ INLINE vec vec_trunc(vec x)
 }
 
 typedef double doubles __attribute__((vector_size(8 * LANES)));
-#define TO_DOUBLES(x) __builtin_convertvector(x, doubles)
+#define TO_DOUBLES(x) CONVERT(x, doubles)
 
 /* In double precision, so that a power which float32 can hold comes out exactly. */
 INLINE vec vec_pow(vec a, vec b)
@@ -267,13 +267,13 @@ INLINE vec vec_pow(vec a, vec b)
     for (int i = 15; i > 0; i -= 2)
         series = series * square + 2 * M_LOG2E / i;
     doubles power = TO_DOUBLES(b) * (TO_DOUBLES(exponent) + s * series);
-    vec near = __builtin_convertvector(power, vec), shifted = near + 0x1.8p23F;
+    vec near = CONVERT(power, vec), shifted = near + 0x1.8p23F;
     doubles r = (power - TO_DOUBLES(shifted - 0x1.8p23F)) * M_LN2, fraction = {0};
     UNROLL
     for (int i = 9; i > 0; i--)
         fraction = (fraction + 1) * (r * (1.0 / i));
     ivec is_usual = vec_abs(near) < 125, is_whole = vec_round(b) == b;
-    vec y = __builtin_convertvector(fraction + 1, vec) * power_of_two(low_bits(shifted) & is_usual);
+    vec y = CONVERT(fraction + 1, vec) * power_of_two(low_bits(shifted) & is_usual);
     y = choose((a < 0) & (vec_round(b / 2) != b / 2), -y, y);
     is_usual &= (vec_abs(a) >= FLT_MIN) & (vec_abs(a) < INFINITY) & ((a > 0) | is_whole);
     /* A ReLU's zeros are not rare. */

@@ -7,7 +7,12 @@
 #include <math.h>
 #include <string.h>
 
+#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline))
+#else
+/* With no constants folded, inlining would make megabytes of code, and take minutes. */
+#define INLINE static inline
+#endif
 /* Full unrolling is what keeps arrays of vectors in registers. */
 #define UNROLL _Pragma("GCC unroll 16")
 
@@ -69,6 +74,20 @@ INLINE void store_n(float *to, vec x, int64_t count)
             __VA_ARGS__;                                                                           \
         }                                                                                          \
     } while (0)
+
+/* Converts each lane's value, where a cast would keep the bits. */
+#if defined __clang__ || __GNUC__ >= 9
+#define CONVERT(x, type) __builtin_convertvector(x, type)
+#else
+#define CONVERT(x, type)                                                                           \
+    __extension__({                                                                                \
+        __typeof__(x) from = (x);                                                                  \
+        type to = {0};                                                                             \
+        for (int lane = 0; lane < LANES; lane++)                                                   \
+            to[lane] = (__typeof__(to[0]))from[lane];                                              \
+        to;                                                                                        \
+    })
+#endif
 
 INLINE vec keep(ivec mask, vec x)
 {

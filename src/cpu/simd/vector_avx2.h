@@ -64,6 +64,12 @@ INLINE vec swap_lanes(vec x, int distance)
     return distance == 2 ? _mm256_permute_ps(x, 0x4e) : _mm256_permute_ps(x, 0xb1);
 }
 
+/* GCC has _mm256_loadu2_m128 only since version 10. */
+INLINE vec load_halves(const float *low, const float *high)
+{
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(low)), _mm_loadu_ps(high), 1);
+}
+
 /* columns[j][i] = rows[i][offset + j], for `count` columns: 4 or LANES. Crossing the halves while
  * loading saves a third of the shuffles. */
 INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offset, const int count)
@@ -73,7 +79,7 @@ INLINE void load_transposed(vec *columns, const float *const *rows, int64_t offs
         vec pairs[4];
         UNROLL
         for (int i = 0; i < 4; i++)
-            pairs[i] = _mm256_loadu2_m128(rows[i + 4] + offset, rows[i] + offset);
+            pairs[i] = load_halves(rows[i] + offset, rows[i + 4] + offset);
         vec low01 = _mm256_unpacklo_ps(pairs[0], pairs[1]);
         vec low23 = _mm256_unpacklo_ps(pairs[2], pairs[3]);
         vec high01 = _mm256_unpackhi_ps(pairs[0], pairs[1]);

@@ -37,7 +37,7 @@ static size_t exponent_length(const char *at)
 {
     if (*at != 'e' && *at != 'E')
         return 0;
-    size_t start = 1 + is_sign(at[1]), count = digits(at + start);
+    size_t start = is_sign(at[1]) ? 2 : 1, count = digits(at + start);
     /* An exponent without a sign, followed by a letter, is part of a hash. */
     return count && (start > 1 || !is_in_word(at[start + count])) ? start + count : 0;
 }
