@@ -4,7 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-enum { DEPTH_LIMIT = 2000, ESCAPE_LENGTH = 6 };
+enum { DEPTH_LIMIT = 2000, ESCAPE_LENGTH = 6, DIGITS_THAT_FIT = 18 };
 static const char SPACES[] = {' ', '\t', '\r', '\n'};
 
 static void skip(field *json, size_t length)
@@ -22,25 +22,54 @@ static field trim(field json)
     return json;
 }
 
+/* Gives the length that the first value has if it is valid, and copies it for json-c to judge.
+ * Version 0.13 allows nothing after a value. Since 0.17 an integer must fit 64 bits, so the copy
+ * lacks the later digits of a long number. */
+static size_t copy_value(text *copy, field json)
+{
+    size_t length = 0, copied = 0;
+    bool is_quoted = false, is_escaped = false;
+    text_cut(copy, 0);
+    for (int depth = 0, digits = 0; length < json.length; length++) {
+        char c = json.data[length];
+        if (is_quoted) {
+            is_quoted = is_escaped || c != '"';
+            is_escaped = !is_escaped && c == '\\';
+            continue;
+        }
+        if (!depth && (c == ',' || c == ':' || c == '}' || c == ']'))
+            break;
+        is_quoted = c == '"';
+        depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+        digits = c >= '0' && c <= '9' ? digits + 1 : 0;
+        if (digits > DIGITS_THAT_FIT) {
+            text_add(copy, json.data + copied, length - copied);
+            copied = length + 1;
+        }
+    }
+    text_add(copy, json.data + copied, length - copied);
+    return length;
+}
+
 /* Takes the first value off `json` and gives its text, which is empty if it is not valid. A
  * string's decoded text is added to `decoded`, unless that is NULL. */
 static field take_value(field *json, text *decoded)
 {
-    /* Only the command's main thread reads JSON, so one tokener serves every call. */
+    /* Only the command's main thread reads JSON, so these serve every call. */
     static json_tokener *tokener;
-    if (json->length > INT_MAX || (!tokener && !(tokener = json_tokener_new_ex(DEPTH_LIMIT))))
+    static text copy;
+    if (json->length >= INT_MAX || (!tokener && !(tokener = json_tokener_new_ex(DEPTH_LIMIT))))
         return (field){"", 0};
     json_tokener_reset(tokener);
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
-    json_object *parsed = json_tokener_parse_ex(tokener, json->data, (int)json->length);
-    size_t length = json_tokener_get_parse_end(tokener);
-    /* Until it sees a zero, json-c expects more digits of a number that ends the input. */
-    if (json_tokener_get_error(tokener) == json_tokener_continue)
-        parsed = json_tokener_parse_ex(tokener, "", 1);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    size_t length = copy_value(&copy, *json);
+    /* The final zero tells json-c that a number has no more digits. It would stop at any other. */
+    json_object *parsed = json_tokener_parse_ex(tokener, text_string(&copy), (int)copy.length + 1);
+    bool is_valid = !json_tokener_get_error(tokener) && strlen(text_string(&copy)) == copy.length;
     if (decoded && parsed)
         text_add_string(decoded, json_object_get_string(parsed));
     json_object_put(parsed);
-    field value = {json->data, json_tokener_get_error(tokener) ? 0 : length};
+    field value = {json->data, is_valid ? length : 0};
     skip(json, value.length);
     return trim(value);
 }
