@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <spawn.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
@@ -66,10 +67,10 @@ void process_lineage(pids *lineage, pid_t pid)
         LIST_ADD(*lineage, pid);
 }
 
-int watch_process(pid_t pid)
+pid_t watch_parent(void)
 {
-    enum { PIDFD_OPEN = 434 }; /* on every architecture, and missing from older headers */
-    return (int)syscall(PIDFD_OPEN, pid, 0);
+    prctl(PR_SET_PDEATHSIG, SIGCHLD);
+    return getppid();
 }
 
 int64_t pid_namespace(void)
@@ -210,6 +211,18 @@ static int64_t resident_kilobytes(pid_t pid)
     return max64(number_after(path_of("/proc/%d/status", pid), "\nRssAnon:"), 0);
 }
 
+/* A page that processes share is divided among them. */
+static int64_t own_kilobytes(pid_t pid)
+{
+    file_path totals = path_of("/proc/%d/smaps_rollup", pid);
+    int64_t own = number_after(totals, "\nPss_Anon:");
+    if (own >= 0)
+        return own;
+    /* Before Linux 5.3 there are two upper bounds. Only the first counts mapped files. */
+    int64_t with_files = number_after(totals, "\nPss:"), undivided = resident_kilobytes(pid);
+    return with_files >= 0 ? min64(with_files, undivided) : undivided;
+}
+
 /* Changes when one of them takes or frees memory, forks or ends. */
 static int64_t activity_of(const pids *members)
 {
@@ -230,9 +243,7 @@ bool gauge_read(memory_gauge *g)
     for (int i = 0; i < found.count; i++) {
         LIST_ADD(g->members, found.items[i].pid);
         g->activity += found.items[i].activity;
-        pid_t pid = found.items[i].pid;
-        int64_t own = number_after(path_of("/proc/%d/smaps_rollup", pid), "\nPss_Anon:");
-        kilobytes += own >= 0 ? own : resident_kilobytes(pid); /* before Linux 5.3 */
+        kilobytes += own_kilobytes(found.items[i].pid);
     }
     g->bytes = kilobytes * 1024;
     return true;

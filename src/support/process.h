@@ -13,9 +13,10 @@ bool is_among(const pids *list, pid_t pid); /* the list may be NULL */
 bool process_is_alive(pid_t pid); /* a zombie is not */
 /* Adds the process and its ancestors. */
 void process_lineage(pids *lineage, pid_t pid);
-/* A descriptor that is readable once the process has ended; -1 before Linux 5.3. The end of a
- * socket is not enough, since the process's forked children keep it open. */
-int watch_process(pid_t pid);
+/* Gives the parent, and asks for a SIGCHLD when it ends. One also comes if only a thread of it
+ * ends, so getppid has to tell. The end of a socket is not enough, since the parent's forked
+ * children keep it open, and pidfd_open needs Linux 5.3. Call open_signals first. */
+pid_t watch_parent(void);
 /* Identifies this process's view of process ids; 0 if unknown. */
 int64_t pid_namespace(void);
 bool is_host_pid_namespace(void);

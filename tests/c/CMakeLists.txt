@@ -23,6 +23,7 @@ endforeach()
 if(CMAKE_CROSSCOMPILING)
   return()
 endif()
+target_link_libraries(test_gauge PRIVATE command_parts)
 target_link_libraries(test_placement PRIVATE command_parts)
 target_link_libraries(test_population PRIVATE command_parts)
 

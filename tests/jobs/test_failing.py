@@ -172,6 +172,47 @@ def test_a_killed_owner_leaves_nothing_and_resumes(start, folder):
         assert Path("ran").read_text() == "0112"
 
 
+# A thread that ends at once starts the run. Then a child keeps all of the owner's sockets open.
+FORKING_OWNER = """
+import ctypes, os, time, covey
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+def begin():
+    executor = covey.Executor(max_jobs=1)
+    executor.submit(abs, -1).result()
+    return executor
+
+def work():
+    Path("working").touch()
+    time.sleep(600)
+
+with ThreadPoolExecutor() as threads:
+    executor = threads.submit(begin).result()
+libc = ctypes.PyDLL(None)
+if (child := libc.fork()) == 0:
+    libc.sleep(600)
+    os._exit(0)
+print(child, flush=True)
+executor.submit(work).result()
+"""
+
+
+@pytest.mark.slow
+def test_a_run_ends_with_its_owner_whatever_its_threads_and_children_do(start):
+    owner = start(program=script(FORKING_OWNER))
+    child = int(owner.stdout.readline())
+    try:
+        wait_until(lambda: Path("working").exists() or owner.poll() is not None)
+        others = set(descendants(owner.pid)) - {child}
+        assert len(others) >= 4  # the supervisor, the server, a keeper and the job
+        owner.kill()
+        wait_until(lambda: not any(map(is_alive, others)))
+        assert is_alive(child)
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
 def test_a_killed_supervisor_is_an_error_and_not_a_hang():
     owner = os.getpid()
 

@@ -90,20 +90,17 @@ int64_t covey_server_next(int *link, char *message, int64_t capacity, int socket
     if (signals < 0) {
         signals = open_signals();
         prctl(PR_SET_CHILD_SUBREAPER, 1);
+        watch_parent();
     }
-    SCOPED_FD int owner_watch = watch_process(owner);
     *link = -1;
     while (getppid() == owner) {
-        struct pollfd ready[] = {{socket, POLLIN, 0},
-                                 {signals, POLLIN, 0},
-                                 {owner_watch, POLLIN, 0},
-                                 {other, POLLIN, 0}};
+        struct pollfd ready[] = {{socket, POLLIN, 0}, {signals, POLLIN, 0}, {other, POLLIN, 0}};
         if (poll(ready, LENGTH(ready), waits ? -1 : 0) == 0)
             return 0;
-        if (take_signals(signals) || ready[2].revents)
+        if (take_signals(signals))
             break;
         reap_keepers();
-        if (ready[3].revents)
+        if (ready[2].revents)
             return 0;
         if (!ready[0].revents)
             continue;

@@ -13,7 +13,7 @@
 
 static const double SYNC_INTERVAL = 1;
 
-enum { OWNER, OWNER_WATCH, SIGNALS, LISTENER, FIXED_SOURCES };
+enum { OWNER, SIGNALS, LISTENER, FIXED_SOURCES };
 
 typedef LIST(channel *) channels;
 
@@ -57,13 +57,12 @@ static void accept_clients(supervisor *s)
 }
 
 /* Sends what waits to be sent, and receives what arrives by the next deadline. */
-static void exchange(supervisor *s, int owner_watch)
+static void exchange(supervisor *s)
 {
     SCOPED LIST(struct pollfd) set = {0};
     SCOPED channels all = {0};
     list_channels(&all, s);
     LIST_ADD(set, watch_channel(&s->owner));
-    LIST_ADD(set, (struct pollfd){s->owner.ended ? -1 : owner_watch, POLLIN, 0});
     LIST_ADD(set, (struct pollfd){s->signals, POLLIN, 0});
     LIST_ADD(set, (struct pollfd){s->is_going ? s->listener : -1, POLLIN, 0});
     for (int i = 0; i < all.count; i++)
@@ -75,9 +74,9 @@ static void exchange(supervisor *s, int owner_watch)
             channel_receive(all.items[i]);
     if (set.items[OWNER].revents)
         channel_receive(&s->owner);
-    s->owner.ended |= set.items[OWNER_WATCH].revents != 0;
     if (set.items[SIGNALS].revents) {
         int endings = take_signals(s->signals), both = 1 << SIGTERM | 1 << SIGINT;
+        s->owner.ended |= getppid() != s->owner_pid;
         bool is_repeated = s->halt_status == COVEY_CANCELLED || (endings & both) == both;
         if (endings)
             halt(s, COVEY_CANCELLED, "the run was ended by a signal");
@@ -176,14 +175,15 @@ static void close_run(supervisor *s)
 }
 
 /* Waits for the owner to leave: it may be suspended, and must still read how its jobs ended. */
-static void wait_for_owner(supervisor *s, int owner_watch)
+static void wait_for_owner(supervisor *s)
 {
     SEND(&s->owner, STRING("closed"), NUMBER(s->halt_status), BYTES(field_of(&s->halt)));
     while (!s->owner.ended) {
-        struct pollfd ready[] = {watch_channel(&s->owner), {owner_watch, POLLIN, 0}};
+        struct pollfd ready[] = {watch_channel(&s->owner), {s->signals, POLLIN, 0}};
         poll(ready, LENGTH(ready), -1);
         channel_receive(&s->owner);
-        s->owner.ended |= ready[1].revents != 0;
+        take_signals(s->signals);
+        s->owner.ended |= getppid() != s->owner_pid;
         for (field message; channel_next(&s->owner, &message);)
             s->is_temporary &= !equal(take_string(&message), "keep");
     }
@@ -199,7 +199,6 @@ int supervisor_main(int socket)
     static supervisor s;
     s = (supervisor){
         .owner.fd = socket,
-        .owner_pid = getppid(),
         .signals = open_signals(),
         .listener = -1,
         .server = -1,
@@ -208,12 +207,12 @@ int supervisor_main(int socket)
         .sync_at = NEVER,
     };
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    int owner_watch = watch_process(s.owner_pid);
+    s.owner_pid = watch_parent();
     while (!is_over(&s)) {
-        exchange(&s, owner_watch);
+        exchange(&s);
         handle_events(&s);
     }
     close_run(&s);
-    wait_for_owner(&s, owner_watch);
+    wait_for_owner(&s);
     return 0;
 }
