@@ -13,10 +13,10 @@ CTEST := ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-di
 
 SOURCES := CMakeLists.txt $(shell find include src packaging -type f)
 C_FILES := $(shell find include src tests examples -name '*.[ch]')
-SHELL_FILES := .ci/run .ci/timed tests/c/install.sh packaging/covey.bash $(filter-out %.py,$(wildcard scripts/*[a-z]))
+SHELL_FILES := .ci/run .ci/timed tests/c/install.sh packaging/covey.bash $(filter-out %.py,$(wildcard scripts/*[a-z0-9]))
 
 .PHONY: demo test test-all test-c test-python test-slow test-offline test-kernels test-arm
-.PHONY: test-oldest test-newest lint format sanitize sanitize-address sanitize-thread sanitize-command
+.PHONY: test-oldest test-newest test-rhel8 lint format sanitize sanitize-address sanitize-thread sanitize-command
 .PHONY: fuzz bench gpu-check dist setup develop asan clean
 
 demo: setup
@@ -24,7 +24,10 @@ demo: setup
 
 test: test-c test-python
 
-test-all: test test-offline test-kernels test-slow sanitize test-arm fuzz
+# Outside CI, the tests of RHEL 8 are left out on a machine that cannot make its stand-in.
+RHEL8 := $(if $(CI)$(shell [ "$$(uname -m)" = x86_64 ] && command -v micromamba),build/rhel8/made)
+
+test-all: test test-offline test-kernels test-slow sanitize test-arm fuzz $(if $(RHEL8),test-rhel8)
 
 LONG_GPU_TESTS := 'gpu_(cases|mutants)'
 test-c: develop
@@ -40,7 +43,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --durations 10 --dist wo
 test-python: setup test-packages
 	$(PYTEST) -m 'not slow'
 
-test-slow: setup test-packages older-nvrtc hydra-sweepers
+test-slow: setup test-packages older-nvrtc hydra-sweepers $(RHEL8)
 	$(PYTEST) -m slow
 
 # Slurm, Ray and Chromium, with no network but loopback. Slurm's tests need root.
@@ -50,6 +53,13 @@ test-offline: .venv/offline offline-packages
 
 test-oldest test-newest: setup test-packages
 	scripts/test-version $(@:test-%=%) $(TESTS)
+
+test-rhel8: setup test-packages build/rhel8/made
+	scripts/test-rhel8 $(TESTS)
+
+build/rhel8/made: scripts/make-rhel8 tests/doubles/old_kernel.c | setup
+	scripts/make-rhel8
+	touch $@
 
 sanitize: sanitize-address sanitize-thread sanitize-command
 

@@ -14,12 +14,19 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGING = ROOT / "packaging"
+RHEL8 = ROOT / "build/rhel8"
 
 USE = """
 import covey, torch
 assert "site" in covey.__file__
 fleet = covey.Fleet([torch.nn.Linear(2, 3)], engine="native")
 print(list(fleet.predict(torch.ones(5, 2)).shape), covey.map(abs, [-1]))
+"""
+# Prints the version of glibc, and whether pidfd_open is missing.
+SYSTEM = """
+import ctypes, errno, os
+ctypes.CDLL(None, use_errno=True).syscall(434, os.getpid(), 0)
+print(os.confstr("CS_GNU_LIBC_VERSION"), ctypes.get_errno() == errno.ENOSYS)
 """
 
 
@@ -40,20 +47,42 @@ def project(tmp_path, monkeypatch):
     return copy
 
 
-def install_and_use(package, project):
-    folder, site = project.parent, project.parent / "site"
+def install(package, project):
+    site = project.parent / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package)
     shutil.rmtree(project)
-    # With -S, the editable install's hook does not run, and only its dependencies are found.
-    environment = {**os.environ, "PYTHONPATH": f"{site}:{sysconfig.get_path('purelib')}"}
-    assert run(sys.executable, "-S", "-c", USE, cwd=folder, env=environment) == "[1, 5, 3] [1]\n"
-    line = [site / "bin/covey", "run", r"--metric=n=\d+", "--json", "--", "/bin/echo", "x42"]
-    assert '"n": 42' in run(*line, cwd=folder, env={})
     return site
 
 
+def use(site, python=sys.executable, dependencies=None, launcher=()):
+    # With -S, the editable install's hook does not run, and only its dependencies are found.
+    dependencies = dependencies or sysconfig.get_path("purelib")
+    environment = {**os.environ, "PYTHONPATH": f"{site}:{dependencies}"}
+    line = [*launcher, python, "-S", "-c", USE]
+    assert run(*line, cwd=site.parent, env=environment) == "[1, 5, 3] [1]\n"
+    (site.parent / "table").write_text(f'{{"seed": {"9" * 30}, "word": "x42"}}')
+    line = [*launcher, site / "bin/covey", "run", r"--metric=n=\d+", "--table=table", "--json"]
+    line += ["--", "/bin/echo", "{word}", "{seed}"]
+    assert '"n": 42' in run(*line, cwd=site.parent, env={})
+
+
+def use_on_rhel8(site):
+    python, launcher = RHEL8 / "bin/python", RHEL8 / "bin/old-kernel"
+    assert run(launcher, python, "-c", SYSTEM) == "glibc 2.28 True\n"
+    patchelf = Path(sys.executable).with_name("patchelf")
+    loader = Path(run(patchelf, "--print-interpreter", python).strip())
+    for command in (site / "bin/covey", site / "covey/covey"):
+        run(patchelf, "--set-interpreter", loader, command)
+        run(patchelf, "--force-rpath", "--set-rpath", loader.parent, command)
+    use(site, python, next(ROOT.glob(".venv/lib/*/site-packages")), [launcher])
+
+
 @pytest.mark.slow
-def test_the_sdist_makes_a_manylinux_wheel_that_needs_only_libc(project, tmp_path):
+@pytest.mark.skipif(
+    not RHEL8.exists() and "CI" not in os.environ,
+    reason="`make test-slow` makes the stand-in for RHEL 8, with micromamba",
+)
+def test_the_sdist_makes_a_wheel_that_needs_only_the_libc_of_rhel8(project, tmp_path):
     run(
         ROOT / "scripts/dist",
         tmp_path / "dist",
@@ -61,13 +90,16 @@ def test_the_sdist_makes_a_manylinux_wheel_that_needs_only_libc(project, tmp_pat
         env={**os.environ, "PYTHON": sys.executable},
     )
     wheel, source = sorted((tmp_path / "dist").iterdir(), key=lambda path: path.suffix != ".whl")
-    assert "-py3-none-manylinux" in wheel.name
+    assert "manylinux_2_28_x86_64" in wheel.name
+    assert "-py3-none-" in wheel.name
     with tarfile.open(source) as archive:
         assert any(name.endswith("/include/covey.h") for name in archive.getnames())
-    site = install_and_use(wheel, project)
+    site = install(wheel, project)
     binaries = [site / "bin/covey", site / "covey/covey", *site.rglob("*.so*")]
     assert len(binaries) == 5
-    needed = re.findall(r"NEEDED.*\[(lib.*?)\.so", run("readelf", "--dynamic", *binaries))
+    dynamic = run("readelf", "--dynamic", *binaries)
+    assert not re.search(r"\((RPATH|RUNPATH)\)", dynamic)
+    needed = re.findall(r"NEEDED.*\[(lib.*?)\.so", dynamic)
     assert "libc" in needed
     assert set(needed) <= {"libc", "libm", "libdl", "libpthread"}
     assert "University of Cambridge" in next(site.glob("*/licenses/PCRE2.txt")).read_text()
@@ -75,6 +107,7 @@ def test_the_sdist_makes_a_manylinux_wheel_that_needs_only_libc(project, tmp_pat
     assert [path.name for path in site.glob("hydra_plugins/*.py")] == ["covey_launcher.py"]
     shared = sorted(path.name for path in (site / "share").rglob("*") if path.is_file())
     assert shared == ["_covey", "covey", "covey.1", "covey.fish"]
+    use_on_rhel8(site)
 
 
 @pytest.mark.slow
@@ -82,7 +115,7 @@ def test_pip_installs_it_from_git(project):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         run("git", *command, cwd=project)
-    install_and_use(f"git+{project.as_uri()}", project)
+    use(install(f"git+{project.as_uri()}", project))
 
 
 def test_the_man_page_and_the_completions_are_current():
