@@ -15,7 +15,7 @@ from helpers import SECONDS_OF_A_HANG
 pytest_plugins = ["job_fixtures"]
 # `make test-offline` names these, and installs what they need.
 collect_ignore = ["backends/test_ray.py", "backends/test_slurm.py", "report/test_page.py"]
-WITH_JOBS = {"backends", "cli", "hydra_launcher", "jobs", "project", "report"}
+WITH_JOBS = {"backends", "cli", "hydra_launcher", "jobs", "project", "report", "trainers"}
 
 # The models are small, and OpenMP crawls if anything else wants a core.
 torch.set_num_threads(1)

@@ -188,6 +188,18 @@ def test_populations(follow):
     assert names["results"].lineage
 
 
+@pytest.mark.slow
+def test_trainers(follow, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=2, hidden_size=12, num_hidden_layers=1)
+    rows = [{"input_ids": [i % 2], "labels": i % 2} for i in range(16)]
+    model = transformers.BertForSequenceClassification(config)
+    names = follow("trainers", model=model, training=rows, held_out=rows)
+    assert names["trials"].reports[0][-1]["val_loss"] < 0.1
+    assert [len(reports) for reports in names["evolved"].reports] == [3, 3]
+
+
 def test_the_profile(follow, capsys):
     follow("native", **recipes_names())
     assert "of ceiling" in capsys.readouterr().out

@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -88,9 +88,11 @@ class Generators:
             "torch Generator": (torch.default_generator, torch.Generator),
         }
 
-    def find_own(self) -> None:
-        """Names each generator by its path from a variable, which is the same in every attempt."""
-        queue = collections.deque((*each, 0) for each in _variables(sys._getframe()))
+    def find_own(self, holders: Iterable[Any] = ()) -> None:
+        """Names each generator by its path from a variable or from one of the `holders`, which is
+        the same in every attempt."""
+        queue = collections.deque((str(number), each, 0) for number, each in enumerate(holders))
+        queue.extend((*each, 0) for each in _variables(sys._getframe()))
         seen = {id(generator) for generator, _ in self._all.values()}
         while queue and len(seen) < _MOST_OBJECTS:
             path, value, depth = queue.popleft()

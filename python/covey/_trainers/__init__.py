@@ -1,0 +1,1 @@
+"""What the callbacks for Lightning's and transformers' trainers have in common."""
