@@ -22,7 +22,7 @@ from tables import cell, table
 COVEY = str(Path(sys.executable).with_name("covey"))
 CORES = len(os.sched_getaffinity(0))
 PARTS = ("python", "commands", "transformers")
-TRAINING_STEPS = 300
+TRAINING_STEPS = 600
 
 FIRST_JOB = """
 import multiprocessing, sys, time, torch, covey

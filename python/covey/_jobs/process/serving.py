@@ -47,8 +47,7 @@ class Serving:
             if link >= 0:
                 self._warm.start_keeper(fields[1], link)
             elif fields and fields[0] == b"imports":
-                self._import_compiler()
-                self._warm.hear(*fields[1:])
+                self._hear(*fields[1:])
             else:
                 self._warm.listen()
 
@@ -59,12 +58,13 @@ class Serving:
             os._exit(0)
         return link.value, wire.unpack(ctypes.string_at(buffer, length))
 
-    def _import_compiler(self) -> None:
-        """Building any optimizer imports it, as do most packages. So all kinds of job share it,
-        once a job has imported anything large."""
-        if COMPILER not in sys.modules:
+    def _hear(self, kind: bytes, news: bytes) -> None:
+        # Building any optimizer imports this module, as do most packages, so all kinds share it.
+        if is_first := COMPILER not in sys.modules:
             importlib.import_module(COMPILER)
             self._prepare_to_fork()
+        self._warm.hear(kind, news)
+        if is_first and not self._warm.is_busy():  # which would lose its share of the pages
             lib.covey_server_compact()
 
     def _prepare_to_fork(self) -> None:

@@ -58,6 +58,9 @@ class WarmServers:
         """It can be read when `listen` has work."""
         return self._poll.fileno()
 
+    def is_busy(self) -> bool:
+        return any(kind.backlog for kind in self._kinds.values())
+
     def close_in_child(self) -> None:
         os.close(self._owners_fd)
         self._poll.close()
