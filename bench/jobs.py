@@ -52,7 +52,12 @@ def fine_tune(folder: str) -> tuple[float, float, float]:
     rows = [dict(tokenizer("ab"[i % 2], padding="max_length"), labels=i % 2) for i in range(64)]
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(None):
         options = make_options(
-            output, max_steps=TRAINING_STEPS, report_to=[], disable_tqdm=True, save_strategy="no"
+            output,
+            max_steps=TRAINING_STEPS,
+            report_to=[],
+            disable_tqdm=True,
+            save_strategy="no",
+            use_cpu=True,
         )
         loss = make_trainer(model, options, train_dataset=rows).train().training_loss
     return began, time.time(), loss
