@@ -1,8 +1,11 @@
 /* A convolution or its input gradient: a pass that packs the weight, the product with all that
- * is fused to it, and perhaps a pass that adds up its blocks' totals. */
+ * is fused to it, and perhaps a pass that adds up its blocks' totals. An input gradient that has
+ * its weight's splits takes patches, and packs for itself. */
 #include "gpu/codegen/images.h"
+#include "gpu/codegen/passes.h"
 #include "gpu/kernel_text.h"
 #include "gpu/schedule/image_fusion.h"
+#include "gpu/schedule/patches.h"
 #include "gpu/schedule/prologues.h"
 #include "gpu/schedule/regrouping.h"
 #include "gpu/schedule/stages.h"
@@ -15,22 +18,31 @@ typedef struct conv_passes {
     group rest; /* without the prologue */
     const node *moments;
     int sums, totals; /* for each channel */
+    int64_t parts;    /* of each total */
     placement packed, partials;
     int64_t packed_size, partials_size;
 } conv_passes;
 
 static void define_passes(writer *w, const conv_passes *p)
 {
-    const convolution *c = &p->c;
-    define_convolution(w, c, &p->t.base);
-    DEFINE_NUMBERS(w, {"BACKWARDS", c->is_backwards}, {"TILE_WARPS", p->t.tile_warps},
-                   {"STEPS", p->t.steps}, {"PARTS", p->t.parts}, {"HELD", p->t.held},
-                   {"HELD_WIDTH", p->t.held % 4 ? 2 : 4},
-                   {"TOGETHER", c->is_pooled && !c->is_backwards ? 2 : 1},
-                   {"CLASSES", c->is_backwards ? c->options->stride[0] : 1}, {"SUMS", p->sums},
-                   {"MOMENTS", p->moments != NULL});
+    define_convolution(w, &p->c);
+    DEFINE_NUMBERS(w, {"PARTS", p->parts}, {"SUMS", p->sums}, {"MOMENTS", p->moments != NULL});
     const int real = p->moments ? p->moments->attr.index : 0;
     EMIT(w, "const int real_samples = %s;\n", real ? argument(w, real) : "SAMPLES");
+}
+
+/* An input gradient's operand has its columns reversed. */
+static void define_weight(writer *w, const conv_passes *p)
+{
+    const convolution *c = &p->c;
+    const node *weight = input_of(w->s->graph, node_in(w, &p->rest, 0), 1);
+    const int64_t *strides = weight->place.strides;
+    EMIT(w,
+         "#define WEIGHT %s[group * %" PRId64 " + output * %" PRId64 " + tap.channel * %" PRId64
+         " + tap.row * %" PRId64 " + %s * %" PRId64 "]\n",
+         pointer_to(w, weight), weight->shape.dims[0] / c->groups * strides[0],
+         strides[c->is_backwards], strides[!c->is_backwards], strides[2],
+         c->is_backwards ? "(TAP_COLUMNS - 1 - tap_column)" : "tap_column", strides[3]);
 }
 
 /* It names no size of the images, so that layers and batches can share its text. */
@@ -38,8 +50,6 @@ static void write_packing(writer *w, const conv_passes *p)
 {
     const convolution *c = &p->c;
     const conv_tiling *t = &p->t.base;
-    const node *weight = input_of(w->s->graph, node_in(w, &p->rest, 0), 1);
-    const int64_t *strides = weight->place.strides;
     begin_pass(w, ceil_div(p->packed_size / p->t.held, THREADS), 0, 16 + 8 * p->t.held);
     use_library(w, terms_text);
     use_library(w, images_text);
@@ -48,15 +58,8 @@ static void write_packing(writer *w, const conv_passes *p)
                    {"FRAGMENTS", t->fragments}, {"GROUP_TILES", t->group_tiles},
                    {"TILES", t->tiles}, {"STEPS", p->t.steps}, {"HELD", p->t.held},
                    {"HELD_WIDTH", p->t.held % 4 ? 2 : 4});
-    const char *from = pointer_to(w, weight), *to = pointer(w, &p->packed, p->packed_size);
-    /* An input gradient's operand has its columns reversed. */
-    EMIT(w,
-         "#define WEIGHT %s[group * %" PRId64 " + output * %" PRId64 " + tap.channel * %" PRId64
-         " + tap.row * %" PRId64 " + %s * %" PRId64 "]\n#define PACKED %s\n%s",
-         from, weight->shape.dims[0] / c->groups * strides[0], strides[c->is_backwards],
-         strides[!c->is_backwards], strides[2],
-         c->is_backwards ? "(TAP_COLUMNS - 1 - tap_column)" : "tap_column", strides[3], to,
-         conv_packing_text);
+    define_weight(w, p);
+    EMIT(w, "#define PACKED %s\n%s", pointer(w, &p->packed, p->packed_size), conv_packing_text);
     end_pass(w);
 }
 
@@ -68,6 +71,16 @@ static const char *load_spaced(writer *w, const char *name, const node *n, strip
                                        text(w, "quotient(column, %d)", stride[1]));
     return text(w, "float %s[WIDTH] = {0}; if (!digit(row, 1, %d) && !digit(column, 1, %d)) { %s} ",
                 name, stride[0], stride[1], read_strip(w, name, x, &x->shape, &at, piece));
+}
+
+/* Ends `finish` with the piece of the forward source x, which may have been computed there. */
+static const char *with_factor(writer *w, const conv_passes *p, const char *finish, const node *x)
+{
+    const int known = place_in_group(&p->rest, x);
+    const position at = image_position(w, &x->shape, "row", "column");
+    const strip piece = {0, piece_width(p->c.samples)};
+    return known >= 0 ? text(w, "%sEACH(WIDTH) factor[e] = t%d[e]; ", finish, known)
+                      : text(w, "%s%s", read_strip(w, "factor", x, &x->shape, &at, piece), finish);
 }
 
 /* For the piece of the group's node `last`, which is the convolution or its pool. */
@@ -84,6 +97,8 @@ static void define_finish(writer *w, const conv_passes *p, int last)
         const node *x = node_in(w, &p->rest, j);
         if (x->op == &op_spaced)
             finish = text(w, "%s%s", load_spaced(w, text(w, "t%d", j), x, piece), finish);
+        if (x->op == &op_weight_splits)
+            finish = with_factor(w, p, finish, input_of(w->s->graph, x, 0));
         if (x->op->kind == KIND_REDUCTION)
             finish = text(w, "%sEACH(WIDTH) totals[%d] += t%d[e]; ", finish, total++,
                           place_in_group(&p->rest, input_of(w->s->graph, x, 0)));
@@ -107,14 +122,26 @@ static void write_pooled_result(writer *w, const conv_passes *p)
     EMIT(w, "#define KEEP_WINNERS %s\n%s", keep, conv_pooled_text);
 }
 
+static const char *partial_totals(writer *w, const conv_passes *p)
+{
+    return p->totals ? pointer(w, &p->partials, p->partials_size) : "shared";
+}
+
 static void write_product_pass(writer *w, const group *g, const conv_passes *p)
 {
+    const convolution *c = &p->c;
     const conv_tiling *t = &p->t.base;
     begin_pass(w, t->blocks, (int64_t)p->totals * THREADS / 32 * 8 * t->fragments,
-               (p->t.steps + 4) * t->pixels * t->fragments * p->c.taps[1] * 8);
+               (p->t.steps + 4) * t->pixels * t->fragments * c->taps[1] * 8);
     if (t->needs_all_registers)
         use_all_registers(w);
     define_passes(w, p);
+    define_tiling(w, t);
+    DEFINE_NUMBERS(w, {"BACKWARDS", c->is_backwards}, {"TILE_WARPS", p->t.tile_warps},
+                   {"STEPS", p->t.steps}, {"HELD", p->t.held},
+                   {"HELD_WIDTH", p->t.held % 4 ? 2 : 4},
+                   {"TOGETHER", c->is_pooled && !c->is_backwards ? 2 : 1},
+                   {"CLASSES", c->is_backwards ? c->options->stride[0] : 1});
     EMIT(w, "/* %" PRId64 " mma instructions */\n", t->products);
     define_loader(w, "LOAD_SOURCE", g, 0);
     EMIT(w, "#define PACKED %s\n%s", pointer(w, &p->packed, p->packed_size), conv_product_text);
@@ -122,9 +149,30 @@ static void write_product_pass(writer *w, const group *g, const conv_passes *p)
         write_pooled_result(w, p);
     } else {
         define_finish(w, p, 0);
-        EMIT(w, "#define PARTIAL_TOTALS %s\n%s",
-             p->totals ? pointer(w, &p->partials, p->partials_size) : "shared", conv_result_text);
+        EMIT(w, "#define PARTIAL_TOTALS %s\n%s", partial_totals(w, p), conv_result_text);
     }
+    end_pass(w);
+}
+
+static void write_patches(writer *w, const group *g, const conv_passes *p, const patch_tiling *t)
+{
+    const int64_t *taps = p->c.taps, leaving = (4 * taps[1] * t->steps + 2L * p->sums) * THREADS;
+    begin_pass(w, t->blocks, max64(t->shared_floats, leaving),
+               t->turns * t->size[0] * t->size[1] * (taps[0] * taps[1] * t->steps + 16));
+    define_passes(w, p);
+    DEFINE_NUMBERS(w, {"PATCH_ROWS", t->size[0]}, {"PATCH_COLUMNS", t->size[1]},
+                   {"STAGED_ROWS", t->staged[0]}, {"STAGED_COLUMNS", t->staged[1]},
+                   {"PATCHES_ACROSS", t->counts[1]}, {"PATCHES", t->patches}, {"TURNS", t->turns},
+                   {"STEPS", t->steps});
+    define_loader(w, "LOAD_SOURCE", g, 0);
+    define_weight(w, p);
+    define_finish(w, p, 0);
+    EMIT(w, "#define PARTIAL_TOTALS %s\n", partial_totals(w, p));
+    EMIT(w, "#define PARTIAL_SUMS %s\n%s", pointer_to(w, node_with_op(w->s, g, &op_weight_splits)),
+         conv_patches_text);
+    /* The weight's gradient is as much work again. */
+    w->draft->flops = 2 * multiply_adds(w->s->graph, node_in(w, g, 0));
+    w->program->flops += w->draft->flops;
     end_pass(w);
 }
 
@@ -141,11 +189,11 @@ static void write_totals(writer *w, const conv_passes *p)
     enum { PARTS_OF_A_LANE = 16 };
     const int64_t channels = p->c.groups * p->c.outputs;
     int64_t lanes = 1;
-    while (lanes < 32 && lanes < p->t.parts &&
-           (2 * lanes * channels <= THREADS || lanes * PARTS_OF_A_LANE < p->t.parts))
+    while (lanes < 32 && lanes < p->parts &&
+           (2 * lanes * channels <= THREADS || lanes * PARTS_OF_A_LANE < p->parts))
         lanes *= 2;
     begin_pass(w, ceil_div(channels * lanes, THREADS), 0,
-               (8 + 2 * ceil_div(p->t.parts, lanes)) * p->totals);
+               (8 + 2 * ceil_div(p->parts, lanes)) * p->totals);
     define_passes(w, p);
     DEFINE_NUMBERS(w, {"LANES", lanes});
     const char *keep = "";
@@ -163,21 +211,35 @@ static void write_totals(writer *w, const conv_passes *p)
     end_pass(w);
 }
 
+/* The totals' parts lie after the packed weights, if there are any. */
+static void place_workspace(writer *w, group *g, conv_passes *p, int64_t parts)
+{
+    p->parts = parts;
+    p->partials_size = p->totals * p->c.groups * p->c.outputs * parts;
+    if (p->packed_size + p->partials_size)
+        p->packed = p->partials = workspace(w, g, p->packed_size + p->partials_size);
+    p->partials.offset = p->packed_size;
+}
+
 static void write_image(writer *w, group *g)
 {
     conv_passes p = {.c = fused_convolution(w->s, g),
                      .rest = without_prologues(w->s, g),
                      .moments = node_with_op(w->s, g, &op_channel_moments)};
-    p.t = tile_image(&p.c);
     for (int j = 0; j < p.rest.count; j++)
         p.sums += node_in(w, g, j)->op->kind == KIND_REDUCTION;
     p.totals = p.sums + (p.moments ? 3 : 0);
-    p.packed_size = p.t.base.tiles * p.t.steps * p.c.taps[1] * 32 * p.t.held;
-    p.partials_size = p.totals * p.c.groups * p.c.outputs * p.t.parts;
-    p.packed = p.partials = workspace(w, g, p.packed_size + p.partials_size);
-    p.partials.offset = p.packed_size;
-    write_packing(w, &p);
-    write_product_pass(w, g, &p);
+    if (node_with_op(w->s, g, &op_weight_splits)) {
+        const patch_tiling t = tile_patches(&p.c, w->program->target);
+        place_workspace(w, g, &p, t.blocks);
+        write_patches(w, g, &p, &t);
+    } else {
+        p.t = tile_image(&p.c);
+        p.packed_size = p.t.base.tiles * p.t.steps * p.c.taps[1] * 32 * p.t.held;
+        place_workspace(w, g, &p, p.t.parts);
+        write_packing(w, &p);
+        write_product_pass(w, g, &p);
+    }
     if (p.totals)
         write_totals(w, &p);
 }

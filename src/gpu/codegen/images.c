@@ -12,7 +12,7 @@ void define_numbers(writer *w, const named_number *numbers, size_t count)
     EMIT(w, " };\n");
 }
 
-void define_convolution(writer *w, const convolution *c, const conv_tiling *t)
+void define_convolution(writer *w, const convolution *c)
 {
     const covey_conv *o = c->options;
     use_library(w, terms_text);
@@ -25,6 +25,10 @@ void define_convolution(writer *w, const convolution *c, const conv_tiling *t)
         {"TAP_COLUMNS", c->taps[1]}, {"ROW_STRIDE", o->stride[0]}, {"COLUMN_STRIDE", o->stride[1]},
         {"ROW_PADDING", o->padding[0]}, {"COLUMN_PADDING", o->padding[1]},
         {"ROW_DILATION", o->dilation[0]}, {"COLUMN_DILATION", o->dilation[1]});
+}
+
+void define_tiling(writer *w, const conv_tiling *t)
+{
     DEFINE_NUMBERS(w, {"PIXELS", t->pixels}, {"FRAGMENTS", t->fragments}, {"STRIPS", t->strips},
                    {"SLOTS", t->slots}, {"GROUP_TILES", t->group_tiles}, {"TILES", t->tiles},
                    {"STRIP_STEP", t->strip_step}, {"FIRST_COLUMN", t->first_column},

@@ -15,7 +15,8 @@ static void write_splits(writer *w, const group *g, const convolution *c, const 
                (t->split_steps / t->depth_warps + 1) * t->base.pixels * c->taps[1] * sums * 2);
     if (t->base.needs_all_registers)
         use_all_registers(w);
-    define_convolution(w, c, &t->base);
+    define_convolution(w, c);
+    define_tiling(w, &t->base);
     DEFINE_NUMBERS(w, {"ROW_FRAGMENTS", t->row_fragments}, {"ROW_TILES", t->row_tiles},
                    {"ROW_WARPS", t->row_warps}, {"DEPTH_WARPS", t->depth_warps},
                    {"SPLIT_STEPS", t->split_steps});
@@ -27,11 +28,10 @@ static void write_splits(writer *w, const group *g, const convolution *c, const 
     end_pass(w);
 }
 
-static void add_splits(writer *w, const group *g, const convolution *c, int64_t splits,
-                       const placement *partials)
+static void add_splits(writer *w, const group *g, int64_t splits, const placement *partials)
 {
     const node *n = node_in(w, g, 0);
-    const int64_t size = shape_size(&n->shape);
+    const int64_t size = shape_size(&n->shape), *dims = n->shape.dims;
     const counter index = counter_of("index", &n->shape, ~0U, n->place.strides);
     const int width = splits <= FEW_SPLITS ? piece_width(size) : 1;
     const int state = state_to_update(w->plan, g, n);
@@ -39,7 +39,7 @@ static void add_splits(writer *w, const group *g, const convolution *c, int64_t 
     use_library(w, terms_text);
     use_library(w, images_text);
     DEFINE_NUMBERS(w, {"SIZE", size}, {"WIDTH", width}, {"SPLITS", splits},
-                   {"CHANNELS", c->channels}, {"TAP_ROWS", c->taps[0]}, {"TAP_COLUMNS", c->taps[1]},
+                   {"CHANNELS", dims[1]}, {"TAP_ROWS", dims[2]}, {"TAP_COLUMNS", dims[3]},
                    {"UPDATES", state >= 0});
     const char *from = pointer(w, partials, INT64_MAX), *to = pointer_to(w, n);
     const char *number = state >= 0 ? argument(w, state) : "0";
@@ -62,5 +62,12 @@ void write_weight_gradient(writer *w, group *g)
     const weight_tiling t = tile_weight_gradient(&c);
     const placement partials = workspace(w, g, t.splits * shape_size(&n->shape));
     write_splits(w, g, &c, &t, &partials);
-    add_splits(w, g, &c, t.splits, &partials);
+    add_splits(w, g, t.splits, &partials);
+}
+
+void write_added_splits(writer *w, group *g)
+{
+    const node *n = node_in(w, g, 0), *partials = input_of(w->s->graph, n, 0);
+    forbid_residence(w);
+    add_splits(w, g, shape_size(&partials->shape) / shape_size(&n->shape), &partials->place);
 }

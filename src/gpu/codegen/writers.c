@@ -5,6 +5,7 @@
 #include "gpu/codegen/scan.h"
 #include "gpu/codegen/writer.h"
 #include "gpu/schedule/image_fusion.h"
+#include "gpu/schedule/patches.h"
 #include "gpu/schedule/stages.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/norm.h"
@@ -21,6 +22,7 @@ static const struct {
     {&op_conv, write_convolution, NULL},
     {&op_conv_input_gradient, write_convolution, NULL},
     {&op_conv_weight_gradient, write_convolution, NULL},
+    {&op_add_splits, write_added_splits, NULL},
     {&op_channel_moments, NULL, joins_convolution}, /* it never leads a group */
     {&op_max_pool, write_pool, NULL},
     {&op_max_pool_gradient, write_pool, NULL},

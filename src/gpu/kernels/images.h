@@ -87,6 +87,30 @@ INLINE bool has_won(float winners, int sample, int row, int column)
     return (int)(bits_of_float(winners) >> 2 * sample & 3) == (row & 1) * 2 + (column & 1);
 }
 
+/* Where one of a channel's 16 samples lies in a staged pixel. Every other pair of channels has its
+ * halves swapped, so that neither gradient's fragments meet in the banks. */
+INLINE int in_stage(int channel, int sample)
+{
+    return channel * 16 + (sample ^ (channel & 2) * 4);
+}
+
+/* One term is rounded before it is staged, and three are split after. */
+INLINE float to_stage(int terms, float x)
+{
+    return terms == 1 ? split_for(1, x).high : x;
+}
+
+INLINE void load_staged(split_float *to, int terms, const float *from, int width)
+{
+    float values[4];
+    load_vector(values, from, width);
+    UNROLL
+    for (int e = 0; e < width; e++) {
+        const split_float rounded = {values[e], 0};
+        to[e] = terms == 1 ? rounded : split_for(terms, values[e]);
+    }
+}
+
 #if ARCHITECTURE >= 80
 /* sums += a b for the warp, from mma_tf32's fragments. */
 INLINE void add_fragments(float *sums, int terms, const split_float *a, const split_float *b)

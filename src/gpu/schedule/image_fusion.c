@@ -1,5 +1,6 @@
 #include "gpu/schedule/image_fusion.h"
 
+#include "gpu/schedule/patches.h"
 #include "gpu/schedule/prologues.h"
 #include "gpu/schedule/regrouping.h"
 #include "gpu/schedule/values.h"
@@ -204,6 +205,7 @@ void fuse_images(schedule *s)
             if (g->count && !node_with_op(s, g, &op_max_pool))
                 take_moments(s, take_loops(s, g, node_at(s, g, 0)));
         }
+    pair_gradients(s);
     for (group *g = s->groups + s->group_count - 1; g >= s->groups; g--)
         if (is_loop(node_at(s, g, 0)) || node_at(s, g, 0)->op == &op_max_pool_gradient)
             copy_to_readers(s, g);

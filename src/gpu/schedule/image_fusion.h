@@ -2,6 +2,7 @@
  *
  * - element-wise nodes, their sums for each channel, and batch norm's moments of the convolution;
  * - or a 2 x 2 max pool, element-wise nodes on that, and the pool's winners;
+ * - perhaps, after an input gradient's epilogue, the weight's splits (see patches.h);
  * - and last, the unstored nodes that make its operands: element-wise ones, or an unpooling. */
 #pragma once
 

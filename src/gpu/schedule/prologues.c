@@ -1,6 +1,7 @@
 #include "gpu/schedule/prologues.h"
 
 #include "gpu/schedule/image_fusion.h"
+#include "gpu/schedule/patches.h"
 #include "gpu/schedule/regrouping.h"
 #include "graph/ops.h"
 
@@ -93,6 +94,12 @@ convolution fused_convolution(const schedule *s, const group *g)
     return c;
 }
 
+static bool reads_own_element(const node *n, const node *x)
+{
+    return n->op == &op_weight_splits ||
+           (n->op->kind == KIND_ELEMENTWISE && shape_equal(&n->shape, &x->shape));
+}
+
 bool reads_in_step(const schedule *s, const group *g, const node *value)
 {
     const node *head = node_at(s, g, 0);
@@ -101,8 +108,8 @@ bool reads_in_step(const schedule *s, const group *g, const node *value)
         for (int i = 0; i < node_at(s, g, at)->input_count; i++) {
             const node *n = node_at(s, g, at), *x = input_of(s->graph, n, i);
             if (x->place.storage == value->id &&
-                (at >= rest.count || x != value || n->op->kind != KIND_ELEMENTWISE ||
-                 !shape_equal(&n->shape, &x->shape) || node_with_op(s, g, &op_max_pool)))
+                (at >= rest.count || x != value || !reads_own_element(n, x) ||
+                 node_with_op(s, g, &op_max_pool)))
                 return false;
         }
     return g->count + MAX_PROLOGUE <= MAX_EPILOGUE && (is_loop(head) || has_conv_kernel(s, head));

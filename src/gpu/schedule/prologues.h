@@ -5,7 +5,7 @@
 
 enum {
     MAX_PROLOGUE = 6,
-    /* This leaves room in a group for its moments or winners, and for two prologues. */
+    /* This leaves room in a group for its moments, winners or splits, and for two prologues. */
     MAX_EPILOGUE = MAX_GROUP - 3 - 2 * MAX_PROLOGUE,
 };
 

@@ -88,6 +88,18 @@ static void fused_convolutions(selftest_model *s)
                              (covey_conv){.stride = {2, 2}, .padding = {1, 0}}));
 }
 
+/* Both gradients of a convolution in one pass, with more patches than blocks. */
+static void narrow_convolutions(selftest_model *s)
+{
+    covey_graph *graph = s->graph;
+    covey_value x = input(s, SHAPE(12, 1, 1, 530));
+    x = covey_conv2d(graph, x, state(s, SHAPE(2, 1, 1, 1), true), state(s, SHAPE(2), true),
+                     (covey_conv){0});
+    x = covey_conv2d(graph, x, state(s, SHAPE(3, 2, 2, 2), true), COVEY_NONE,
+                     (covey_conv){.padding = {1, 0}});
+    classify(s, covey_reduce(graph, COVEY_MEAN, UNARY(COVEY_TANH, x), 12));
+}
+
 /* Sums that are long enough to be divided among blocks, and tiles that read an image. */
 static void large_images(selftest_model *s)
 {
@@ -191,6 +203,7 @@ const selftest_case selftest_cases[] = {
     {"wide layers", wide_layers, .is_resident = false},
     {"convolutions", convolutions, .is_resident = false},
     {"fused convolutions", fused_convolutions, .is_resident = false},
+    {"narrow convolutions", narrow_convolutions, .is_resident = false},
     {"large images", large_images, .is_resident = false},
     {"attention", attention, .is_resident = false},
     {"many tokens", many_tokens, .is_resident = false},

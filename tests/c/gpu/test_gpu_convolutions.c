@@ -80,6 +80,27 @@ static void residual_block(model *m, int64_t samples)
     model_finish(m, UNARY(COVEY_RELU, ADD(y, normalised(m, x))));
 }
 
+/* Both gradients of the second layer take patches, with whatever is fused before and after it. */
+static void narrow_layer(model *m, int64_t samples)
+{
+    covey_graph *graph = m->graph;
+    covey_shape kernel = SHAPE(coin() ? 16 : random_int(1, 16), coin() ? 16 : random_int(1, 16),
+                               random_int(1, 3), random_int(1, 3));
+    const covey_conv options = {.padding = {random_int(0, 3), random_int(0, 3)},
+                                .dilation = {random_int(1, 2), 1}};
+    covey_value x = model_input(
+        m, SHAPE(samples + 8 * (samples < 9), 2, random_int(8, 11), random_int(5, 11)), -1, 1);
+    x = convolve(m, x, kernel.dims[1], 1, (covey_conv){0}, false);
+    if (coin())
+        x = BINARY(COVEY_LEAKY_RELU, normalised(m, x), NUMBER(0.25));
+    x = covey_conv2d(graph, x, weights(m, kernel), COVEY_NONE, options);
+    if (coin())
+        x = normalised(m, x);
+    else if (coin())
+        x = covey_max_pool2d(graph, x, (covey_pool){.size = {2, 2}});
+    model_finish(m, x);
+}
+
 /* A sum of squares about zero would miss this variance by a hundredth or more. The image
  * itself has only four or five digits below its mean. */
 static void distant_mean(model *m, int64_t samples)
@@ -129,7 +150,7 @@ static covey_value random_layer(model *m, covey_value x, const covey_value *earl
 static void random_layers(model *m, int64_t samples)
 {
     enum { LAYERS = 7 };
-    covey_value x = weights(m, SHAPE(min64(samples, 8), 2, random_int(5, 8), random_int(5, 8)));
+    covey_value x = weights(m, SHAPE(min64(samples, 12), 2, random_int(5, 8), random_int(5, 8)));
     covey_value values[LAYERS] = {convolve(m, x, 4, 2, (covey_conv){.groups = 1}, false)};
     for (int i = 1; i < LAYERS; i++)
         values[i] = random_layer(m, values[random_int(0, 4) ? i - 1 : i / 2], values, i);
@@ -147,6 +168,7 @@ static const network networks[] = {
      false,
      2e-4,
      {"MOMENTS = 1", "SUMS = 2", "is_wanted ? t2[e]", "spaced"}},
+    {"patches", narrow_layer, false, 2e-4, {"weight splits"}},
     {"a distant mean", distant_mean, false, 2e-3, {"MOMENTS = 1"}},
     {"random layers", random_layers, false, 2e-4, {"DEPTH_WARPS ="}},
 };

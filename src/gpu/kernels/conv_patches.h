@@ -1,0 +1,150 @@
+/* A pass for both gradients of a narrow convolution, in the words of the input's gradient. A block
+ * stages the source that a patch meets, so each value of it is made once for all taps of both. A
+ * warp then takes a pixel at a time. A lane gets one quad of two outputs there, which is also what
+ * it needs of the forward convolution's source for the weight's gradient.
+ *
+ * LOAD_SOURCE, WEIGHT, BIAS, FINISH and the two results are as in the other kernels. FINISH also
+ * leaves that piece of the forward source in `factor`. */
+enum {
+    WARPS = THREADS / 32,
+    TAPS = TAP_ROWS * TAP_COLUMNS,
+    STAGED = STAGED_ROWS * STAGED_COLUMNS,
+    STEP = 8 * 16, /* floats of a fragment of the weights, or of eight channels of a pixel */
+    SWEEP = WARPS / STEPS, /* pixels that the block stages at once */
+    AHEAD = 4,             /* sweeps whose loads are under way together */
+    QUAD_PATCHES = (QUADS + 3) / 4,
+    OWN = TAP_COLUMNS * STEPS * 4, /* sums, for one row of the kernel */
+};
+const int lane = THREAD % 32, warp = quotient(THREAD, 32), g = lane / 4, t = lane % 4;
+float *staged = shared + TAPS * STEPS * STEP;
+if (THREAD < STEPS * STEP) {
+    const int output = digit(THREAD, 16, 8) + THREAD % 2 * 8;
+    const int channel = quotient(THREAD, STEP) * 8 + digit(THREAD, 4, 4) + digit(THREAD, 2, 2) * 4;
+    UNROLL
+    for (int i = 0; i < TAPS; i++) {
+        const int group = 0, tap_column = i % TAP_COLUMNS;
+        const tap_row tap = {channel, i / TAP_COLUMNS};
+        shared[i * STEPS * STEP + THREAD] =
+            to_stage(TERMS, channel < CHANNELS && output < OUTPUTS ? WEIGHT : 0);
+    }
+}
+float sums[TAPS * STEPS][4] = {{0}}, both_totals[2][SUMS + 1] = {{0}};
+
+ROLLED
+for (int turn = 0; turn < TURNS && is_before(block * TURNS + turn, PATCHES, TURNS); turn++) {
+    const int patch = block * TURNS + turn, quad = digit(patch, 1, QUAD_PATCHES) * 4 + t;
+    const int left = digit(patch, QUAD_PATCHES, PATCHES_ACROSS) * PATCH_COLUMNS;
+    const int top = quotient(patch, QUAD_PATCHES * PATCHES_ACROSS) * PATCH_ROWS;
+    const bool has_quad = is_before(quad, QUADS, 4);
+    if (turn)
+        BARRIER();
+    ROLLED
+    for (int first = quotient(warp, STEPS); first < STAGED; first += AHEAD * SWEEP) {
+        UNROLL
+        for (int i = 0; i < 4 * AHEAD; i += WIDTH) {
+            const int pixel = first + i / 4 * SWEEP, channel = digit(THREAD, 4, 8 * STEPS);
+            const int row = top + ROW_PADDING + PATCH_ROWS - STAGED_ROWS +
+                            quotient(pixel, STAGED_COLUMNS);
+            const int first_column = left + COLUMN_PADDING + PATCH_COLUMNS - STAGED_COLUMNS +
+                                     digit(pixel, 1, STAGED_COLUMNS);
+            const int j = 0, in_quad = i % 4;
+            const int sample = first_sample(quad, in_quad / WIDTH, QUADS, WIDTH);
+            const bool is_wanted = pixel < STAGED && has_quad && is_before(channel, CHANNELS, 8) &&
+                                   is_inside(row, SOURCE_ROWS) &&
+                                   is_inside(first_column, SOURCE_COLUMNS) &&
+                                   is_before(sample, SAMPLES, 4);
+            float to[WIDTH];
+            LOAD_SOURCE;
+            EACH(WIDTH) to[e] = to_stage(TERMS, to[e]);
+            if (pixel < STAGED)
+                store_vector(staged + pixel * STEPS * STEP + in_stage(channel, 4 * t + in_quad), to,
+                             WIDTH);
+        }
+    }
+    BARRIER();
+    ROLLED
+    for (int pixel = warp; pixel < PATCH_ROWS * PATCH_COLUMNS; pixel += WARPS) {
+        const int down = quotient(pixel, PATCH_COLUMNS), across = digit(pixel, 1, PATCH_COLUMNS);
+        const int row = top + down, column = left + across;
+        if (!is_before(row, ROWS, PATCH_ROWS) || !is_before(column, COLUMNS, PATCH_COLUMNS))
+            continue;
+        /* What the first tap meets. The others lie above it and to its left. */
+        const float *met = staged + ((down + STAGED_ROWS - PATCH_ROWS) * STAGED_COLUMNS + across +
+                                     STAGED_COLUMNS - PATCH_COLUMNS) *
+                                        STEPS * STEP;
+#define MET(f)                                                                                     \
+    (met + ((f) % STEPS - ((f) / STEPS / TAP_COLUMNS * ROW_DILATION * STAGED_COLUMNS +             \
+                           (f) / STEPS % TAP_COLUMNS * COLUMN_DILATION) *                          \
+                              STEPS) *                                                             \
+               STEP)
+        /* The rows of these products are the outputs. One has the even samples, one the odd. */
+        float results[2][4] = {{0}};
+        FORGET_LOADS();
+        UNROLL
+        for (int f = 0; f < TAPS * STEPS; f++) {
+            split_float a[4], upper[2], lower[2];
+            load_staged(a, TERMS, shared + f * STEP + 4 * lane, 4);
+            load_staged(upper, TERMS, MET(f) + in_stage(t, 2 * g), 2);
+            load_staged(lower, TERMS, MET(f) + in_stage(t, 2 * g) + STEP / 2, 2);
+            UNROLL
+            for (int odd = 0; odd < 2; odd++) {
+                const split_float b[] = {upper[odd], lower[odd]};
+                add_fragments(results[odd], TERMS, a, b);
+            }
+        }
+        split_float a[2][4];
+        UNROLL
+        for (int i = 0; i < 8; i += WIDTH) {
+            const int channel = g + i / 4 * 8;
+            const int sample = first_sample(quad, i % 4 / WIDTH, QUADS, WIDTH);
+            float t0[WIDTH], factor[WIDTH] = {0}, *totals = both_totals[i / 4];
+            if (has_quad && is_before(channel, OUTPUTS, 16) && is_before(sample, SAMPLES, 4)) {
+                EACH(WIDTH) t0[e] = results[(i + e) % 2][(i + e) / 2] + BIAS;
+                FINISH;
+            }
+            EACH(WIDTH) a[(i % 4 + e) / 2][(i + e) % 2 * 2 + i / 4] = split_for(TERMS, factor[e]);
+        }
+        /* The depth of these is the samples. */
+        UNROLL
+        for (int f = 0; f < TAPS * STEPS; f++) {
+            split_float b[4];
+            load_staged(b, TERMS, MET(f) + in_stage(g, 4 * t), 4);
+            EACH(2) add_fragments(sums[f], TERMS, a[e], b + 2 * e);
+        }
+    }
+}
+
+/* The warps add up their sums in order, and each stores a share. */
+UNROLL
+for (int row = 0; row < TAP_ROWS; row++) {
+    BARRIER();
+    EACH(OWN) shared[e * THREADS + THREAD] = sums[row * OWN / 4 + e / 4][e % 4];
+    EACH(row ? 0 : 2 * SUMS) shared[(OWN + e) * THREADS + THREAD] = both_totals[e % 2][e / 2];
+    BARRIER();
+    ROLLED
+    for (int i = warp; i < OWN; i += WARPS) {
+        const int output = g + digit(i, 2, 2) * 8, channel = digit(i, 4, STEPS) * 8 + 2 * t + i % 2;
+        float sum = 0;
+        EACH(WARPS) sum += shared[i * THREADS + e * 32 + lane];
+        if (channel < CHANNELS && output < OUTPUTS)
+            PARTIAL_SUMS[((block * CHANNELS + channel) * TAP_COLUMNS + quotient(i, 4 * STEPS)) *
+                             OUTPUTS * TAP_ROWS +
+                         index_of_tap_row(output, row, OUTPUTS, TAP_ROWS)] = sum;
+    }
+}
+ROLLED
+for (int i = warp; i < 2 * SUMS; i += WARPS) {
+    const int output = g + i % 2 * 8;
+    float total = 0;
+    EACH(WARPS) total += shared[(OWN + i) * THREADS + e * 32 + lane];
+    reduce_lanes(REDUCE_add, &total, 1, 3);
+    if (t == 0 && output < OUTPUTS)
+        PARTIAL_TOTALS[(i / 2 * OUTPUTS + output) * PARTS + block] = total;
+}
+#undef MET
+#undef LOAD_SOURCE
+#undef WEIGHT
+#undef BIAS
+#undef FINISH
+#undef PARTIAL_SUMS
+#undef PARTIAL_TOTALS
