@@ -45,19 +45,26 @@ static void define_weight(writer *w, const conv_passes *p)
          c->is_backwards ? "(TAP_COLUMNS - 1 - tap_column)" : "tap_column", strides[3]);
 }
 
+static int held_width(const conv_passes *p)
+{
+    return p->t.held % 4 ? 2 : 4;
+}
+
 /* It names no size of the images, so that layers and batches can share its text. */
 static void write_packing(writer *w, const conv_passes *p)
 {
+    enum { FEW_FLOATS = 1 << 16 }; /* a thread for each of so few is quick, also to compile */
     const convolution *c = &p->c;
     const conv_tiling *t = &p->t.base;
-    begin_pass(w, ceil_div(p->packed_size / p->t.held, THREADS), 0, 16 + 8 * p->t.held);
+    const int64_t width = p->packed_size > FEW_FLOATS ? held_width(p) : 1;
+    begin_pass(w, ceil_div(p->packed_size / width, THREADS), 0, 32 + 8 * width);
     use_library(w, terms_text);
     use_library(w, images_text);
     DEFINE_NUMBERS(w, {"TERMS", c->terms}, {"CHANNELS", c->channels}, {"OUTPUTS", c->outputs},
                    {"TAP_ROWS", c->taps[0]}, {"TAP_COLUMNS", c->taps[1]},
                    {"FRAGMENTS", t->fragments}, {"GROUP_TILES", t->group_tiles},
                    {"TILES", t->tiles}, {"STEPS", p->t.steps}, {"HELD", p->t.held},
-                   {"HELD_WIDTH", p->t.held % 4 ? 2 : 4});
+                   {"HELD_WIDTH", held_width(p)}, {"WIDTH", width});
     define_weight(w, p);
     EMIT(w, "#define PACKED %s\n%s", pointer(w, &p->packed, p->packed_size), conv_packing_text);
     end_pass(w);
@@ -139,7 +146,7 @@ static void write_product_pass(writer *w, const group *g, const conv_passes *p)
     define_tiling(w, t);
     DEFINE_NUMBERS(w, {"BACKWARDS", c->is_backwards}, {"TILE_WARPS", p->t.tile_warps},
                    {"STEPS", p->t.steps}, {"HELD", p->t.held},
-                   {"HELD_WIDTH", p->t.held % 4 ? 2 : 4},
+                   {"HELD_WIDTH", held_width(p)},
                    {"TOGETHER", c->is_pooled && !c->is_backwards ? 2 : 1},
                    {"CLASSES", c->is_backwards ? c->options->stride[0] : 1});
     EMIT(w, "/* %" PRId64 " mma instructions */\n", t->products);

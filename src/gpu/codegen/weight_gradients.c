@@ -2,6 +2,7 @@
  * up in the weight's own order. */
 #include "gpu/codegen/images.h"
 #include "gpu/kernel_text.h"
+#include "gpu/schedule/patches.h"
 #include "gpu/schedule/prologues.h"
 #include "gpu/schedule/updates.h"
 
@@ -28,13 +29,25 @@ static void write_splits(writer *w, const group *g, const convolution *c, const 
     end_pass(w);
 }
 
+/* The update is most of this pass's code, and saves a small weight next to nothing. So that is left
+ * to the step's end, if the sum is there before the last launch. */
+static bool is_worth_updating(const writer *w, const group *g)
+{
+    enum { SMALL_WEIGHT = 1 << 16, LAST_LAYERS = 2 };
+    int later = 0;
+    for (const group *r = g + 1; r < w->s->groups + w->s->group_count && later < LAST_LAYERS; r++)
+        later += node_in(w, r, 0)->op == &op_conv_weight_gradient ||
+                 node_in(w, r, 0)->op == &op_add_splits;
+    return later < LAST_LAYERS || shape_size(&node_in(w, g, 0)->shape) > SMALL_WEIGHT;
+}
+
 static void add_splits(writer *w, const group *g, int64_t splits, const placement *partials)
 {
     const node *n = node_in(w, g, 0);
     const int64_t size = shape_size(&n->shape), *dims = n->shape.dims;
     const counter index = counter_of("index", &n->shape, ~0U, n->place.strides);
     const int width = splits <= FEW_SPLITS ? piece_width(size) : 1;
-    const int state = state_to_update(w->plan, g, n);
+    const int state = is_worth_updating(w, g) ? state_to_update(w->plan, g, n) : -1;
     begin_pass(w, ceil_div(size / width, THREADS), 0, (48 + 2 * splits) * width);
     use_library(w, terms_text);
     use_library(w, images_text);

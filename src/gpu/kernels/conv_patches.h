@@ -13,8 +13,11 @@ enum {
     SWEEP = WARPS / STEPS, /* pixels that the block stages at once */
     AHEAD = 4,             /* sweeps whose loads are under way together */
     QUAD_PATCHES = (QUADS + 3) / 4,
-    OWN = TAP_COLUMNS * STEPS * 4, /* sums, for one row of the kernel */
+    IN_ROW = TAP_COLUMNS * STEPS, /* fragments in a row of the kernel */
+    OWN = 4 * IN_ROW,             /* a lane's sums for them */
 };
+/* How far what a row's fragment meets is from what the first does. */
+#define MET_BY(row, f) (((f) % STEPS - ((row) * ROW_DILATION * STAGED_COLUMNS + (f) / STEPS * COLUMN_DILATION) * STEPS) * STEP)
 const int lane = THREAD % 32, warp = quotient(THREAD, 32), g = lane / 4, t = lane % 4;
 float *staged = shared + TAPS * STEPS * STEP;
 if (THREAD < STEPS * STEP) {
@@ -72,24 +75,22 @@ for (int turn = 0; turn < TURNS && is_before(block * TURNS + turn, PATCHES, TURN
         const float *met = staged + ((down + STAGED_ROWS - PATCH_ROWS) * STAGED_COLUMNS + across +
                                      STAGED_COLUMNS - PATCH_COLUMNS) *
                                         STEPS * STEP;
-#define MET(f)                                                                                     \
-    (met + ((f) % STEPS - ((f) / STEPS / TAP_COLUMNS * ROW_DILATION * STAGED_COLUMNS +             \
-                           (f) / STEPS % TAP_COLUMNS * COLUMN_DILATION) *                          \
-                              STEPS) *                                                             \
-               STEP)
         /* The rows of these products are the outputs. One has the even samples, one the odd. */
         float results[2][4] = {{0}};
-        FORGET_LOADS();
-        UNROLL
-        for (int f = 0; f < TAPS * STEPS; f++) {
-            split_float a[4], upper[2], lower[2];
-            load_staged(a, TERMS, shared + f * STEP + 4 * lane, 4);
-            load_staged(upper, TERMS, MET(f) + in_stage(t, 2 * g), 2);
-            load_staged(lower, TERMS, MET(f) + in_stage(t, 2 * g) + STEP / 2, 2);
+        ROLLED
+        for (int tap = 0; tap < TAP_ROWS; tap++) {
             UNROLL
-            for (int odd = 0; odd < 2; odd++) {
-                const split_float b[] = {upper[odd], lower[odd]};
-                add_fragments(results[odd], TERMS, a, b);
+            for (int f = 0; f < IN_ROW; f++) {
+                const float *from = met + MET_BY(tap, f) + in_stage(t, 2 * g);
+                split_float a[4], upper[2], lower[2];
+                load_staged(a, TERMS, shared + (tap * IN_ROW + f) * STEP + 4 * lane, 4);
+                load_staged(upper, TERMS, from, 2);
+                load_staged(lower, TERMS, from + STEP / 2, 2);
+                UNROLL
+                for (int odd = 0; odd < 2; odd++) {
+                    const split_float b[] = {upper[odd], lower[odd]};
+                    add_fragments(results[odd], TERMS, a, b);
+                }
             }
         }
         split_float a[2][4];
@@ -108,18 +109,20 @@ for (int turn = 0; turn < TURNS && is_before(block * TURNS + turn, PATCHES, TURN
         UNROLL
         for (int f = 0; f < TAPS * STEPS; f++) {
             split_float b[4];
-            load_staged(b, TERMS, MET(f) + in_stage(g, 4 * t), 4);
+            load_staged(b, TERMS, met + MET_BY(f / IN_ROW, f % IN_ROW) + in_stage(g, 4 * t), 4);
             EACH(2) add_fragments(sums[f], TERMS, a[e], b + 2 * e);
         }
     }
 }
 
-/* The warps add up their sums in order, and each stores a share. */
-UNROLL
+/* The warps add up their sums in order, and each stores a share. The rows move up in turn, so that
+ * this is compiled once. */
+ROLLED
 for (int row = 0; row < TAP_ROWS; row++) {
     BARRIER();
-    EACH(OWN) shared[e * THREADS + THREAD] = sums[row * OWN / 4 + e / 4][e % 4];
-    EACH(row ? 0 : 2 * SUMS) shared[(OWN + e) * THREADS + THREAD] = both_totals[e % 2][e / 2];
+    EACH(OWN) shared[e * THREADS + THREAD] = sums[e / 4][e % 4];
+    EACH((TAP_ROWS - 1) * OWN) sums[e / 4][e % 4] = sums[IN_ROW + e / 4][e % 4];
+    EACH(2 * SUMS) shared[(OWN + e) * THREADS + THREAD] = both_totals[e % 2][e / 2];
     BARRIER();
     ROLLED
     for (int i = warp; i < OWN; i += WARPS) {
@@ -141,7 +144,7 @@ for (int i = warp; i < 2 * SUMS; i += WARPS) {
     if (t == 0 && output < OUTPUTS)
         PARTIAL_TOTALS[(i / 2 * OUTPUTS + output) * PARTS + block] = total;
 }
-#undef MET
+#undef MET_BY
 #undef LOAD_SOURCE
 #undef WEIGHT
 #undef BIAS

@@ -60,7 +60,7 @@ if (TOTALS > 0) {
         ROLLED
         for (int w = 0; w < SLOT_WARPS; w++)
             EACH(TOTALS) totals[e] += shared[(e * SLOT_WARPS + w) * PLACES + THREAD];
-        const float mean = totals[SUMS + 1] / fmaxf(totals[SUMS], 1);
+        const float mean = totals[SUMS + 1] * fast_reciprocal(fmaxf(totals[SUMS], 1));
         const float *counts = shared + SUMS * SLOT_WARPS * PLACES + THREAD;
         ROLLED
         for (int w = 0; MOMENTS && w < SLOT_WARPS; w++)

@@ -71,8 +71,8 @@ INLINE bool has_column(int column, int least, int most, int columns)
 /* What some values add to a larger set's squared deviations, besides their own. */
 INLINE float squares_between(float count, float sum, float mean)
 {
-    const float apart = sum / fmaxf(count, 1) - mean;
-    return count * apart * apart;
+    const float excess = fmaf(-count, mean, sum);
+    return excess * fast_reciprocal(fmaxf(count, 1)) * excess;
 }
 
 /* As max pooling has it: the first maximum, or the last NaN. */

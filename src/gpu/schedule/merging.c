@@ -2,12 +2,14 @@
  * schedule_loop accepts the whole. Groups in between that need the earlier loop move behind. */
 #include "gpu/schedule/groups.h"
 #include "gpu/schedule/loops.h"
+#include "gpu/schedule/regrouping.h"
 #include "gpu/schedule/values.h"
 #include "graph/ops.h"
 
 #include <string.h>
 
-enum { REACH = 64 }; /* groups, counting those that merging has emptied */
+enum { REACH = 64 };   /* groups, counting those that merging has emptied */
+enum { SMALL = 1024 }; /* elements */
 
 typedef struct merging {
     schedule *s;
@@ -69,7 +71,16 @@ static bool has_reduction(const merging *m, const group *g)
     return false;
 }
 
-static bool would_gain(merging *m, const group *a, const group *b)
+/* Whether no group waits for it. */
+static bool is_unread(const merging *m, group *g)
+{
+    for (int j = 0; j < g->count; j++)
+        if (next_reader(m->s, g, g->nodes[j]))
+            return false;
+    return true;
+}
+
+static bool would_gain(merging *m, group *a, group *b)
 {
     const int64_t early = size_of(m, a), late = size_of(m, b);
     if (!m->takes_numbers && (early == 1 || late == 1))
@@ -93,7 +104,9 @@ static bool would_gain(merging *m, const group *a, const group *b)
         for (int i = 0; i < n->input_count; i++)
             m->marks[input_of(m->graph, n, i)->place.storage] = m->mark;
     }
-    return reads_marked(m, b, late);
+    /* Small ones, such as batch norm's two running averages, are mostly a pass's overhead. */
+    return reads_marked(m, b, late) ||
+           (late <= SMALL && reads_marked(m, b, 1) && is_unread(m, a) && is_unread(m, b));
 }
 
 /* Finds the groups between that depend on `first`. False if `last` needs one, or one is a check,
