@@ -86,6 +86,8 @@ static const char *operand_of(writer *w, loader *l, const group *prologue, const
     const covey_shape *shape = &node_in(w, prologue, 0)->shape;
     if (place_in_group(prologue, x) >= 0)
         return text(w, "t%d[e]", place_in_group(prologue, x));
+    if (samples_kept_by(x, shape))
+        return text(w, "(float)(sample + e < %s)", argument(w, samples_kept_by(x, shape)));
     if (!is_per_channel(x, shape))
         return text(w, "%s[e]", load_piece(w, l, x));
     const char *channel = text(w, "min_int(channel, %" PRId64 ")", shape->dims[1] - 1);

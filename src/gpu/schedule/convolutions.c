@@ -14,6 +14,7 @@ enum {
     MAX_REACH = 80,
     MAX_UNROLLED = 32,    /* a warp's pixels times its fragments and terms */
     SPARE_REGISTERS = 28, /* for addresses, and for what is needed after the loop */
+    BLACKWELL_REGISTERS = 8, /* more, as the assembler was seen to need from sm_100 */
     MAX_WAVES = 8,
     /* Tilings are compared for so many members on so many multiprocessors. */
     MEMBERS = 8,
@@ -53,6 +54,9 @@ convolution convolution_of(const schedule *s, const node *n, bool is_pooled)
                      .taps = {weight[2], weight[3]},
                      .source = {in[2], in[3]},
                      .result = {out[2], out[3]}};
+    c.spare_registers = SPARE_REGISTERS + (c.terms == THREE_TERMS ? 16 : 0) +
+                        (piece_width(c.samples) < 4 ? 12 : 0) +
+                        (s->target.gpu->architecture >= 100 ? BLACKWELL_REGISTERS : 0);
     /* Pooling leaves out an odd row or column. */
     int64_t *pooled = c.is_backwards ? c.source : c.result;
     for (int i = 0; i < 2 && is_pooled; i++)
@@ -121,9 +125,7 @@ static int64_t prologue_registers(const convolution *c, int operand)
  * fits. */
 static int64_t batch_columns(conv_tiling *t, const convolution *c, int64_t held, int64_t each)
 {
-    const int64_t spare = SPARE_REGISTERS + (c->terms == THREE_TERMS ? 16 : 0) +
-                          (piece_width(c->samples) < 4 ? 12 : 0);
-    const int64_t fitting = ((t->needs_all_registers ? 240 : 128) - spare - held) / each;
+    const int64_t fitting = ((t->needs_all_registers ? 240 : 128) - c->spare_registers - held) / each;
     const int64_t batches = fitting > 0 ? ceil_div(loaded_columns(c, t), fitting) : 0;
     t->batch = batches ? ceil_div(max64(t->end_column - t->first_column, 1), batches) : 0;
     return batches;

@@ -18,6 +18,7 @@ typedef struct convolution {
     bool is_backwards; /* an input gradient */
     bool is_pooled;    /* the forward convolution's result is, in the same kernel */
     conv_operand operands[2];
+    int64_t spare_registers; /* that a tile must leave */
     int64_t samples, groups;
     int64_t channels, outputs; /* of one group's source and result */
     int64_t taps[2], source[2], result[2];

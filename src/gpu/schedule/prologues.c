@@ -5,6 +5,8 @@
 #include "gpu/schedule/regrouping.h"
 #include "graph/ops.h"
 
+#include <math.h>
+
 /* A convolution computes its prologue again for each tile of outputs. */
 enum { MAX_OUTPUTS_AFTER_PROLOGUE = 32 };
 
@@ -44,7 +46,7 @@ int image_operand(const schedule *s, const node *n, covey_value storage)
 static bool is_cheap(const node *n)
 {
     static const int functions[] = {COVEY_ADD,  COVEY_SUB,     COVEY_MUL,       COVEY_LEAKY_RELU,
-                                    COVEY_RELU, FUNCTION_GATE, FUNCTION_MUL_ADD};
+                                    COVEY_RELU, FUNCTION_GATE, FUNCTION_MUL_ADD, FUNCTION_WHERE};
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
         if (n->op == &elementwise_ops[functions[i]])
             return !is_wide(n);
@@ -60,7 +62,22 @@ bool is_per_channel(const node *x, const covey_shape *image)
     return true;
 }
 
-/* The images that a recipe loads and `reader` does not. Other operands must be per channel. */
+int64_t samples_kept_by(const node *x, const covey_shape *image)
+{
+    const covey_shape samples = shape_along(4, 0, image->dims[0]);
+    if (x->op->kind != KIND_CONSTANT || is_wide(x) || !shape_equal(&x->shape, &samples))
+        return 0;
+    int64_t kept = 0;
+    while (kept < image->dims[0] && x->attr.data[kept] == 1)
+        kept++;
+    for (int64_t i = kept; i < image->dims[0]; i++)
+        if (x->attr.data[i] != 0 || signbit(x->attr.data[i]))
+            return 0;
+    return kept;
+}
+
+/* The images that a recipe loads and `reader` does not. Other operands must be per channel, or
+ * masks. */
 static int images_loaded(const schedule *s, const group *recipe, const group *reader)
 {
     group loaded = {0};
@@ -70,7 +87,7 @@ static int images_loaded(const schedule *s, const group *recipe, const group *re
             return MAX_GROUP;
         for (int i = 0; i < n->input_count; i++) {
             const node *x = input_of(s->graph, n, i);
-            if (has_node(recipe, x->id) || has_node(&loaded, x->id) || is_per_channel(x, &n->shape))
+            if (has_node(recipe, x->id) || has_node(&loaded, x->id) || is_per_channel(x, &n->shape) || samples_kept_by(x, &n->shape))
                 continue;
             if (!laid_out_alike(n, x))
                 return MAX_GROUP;

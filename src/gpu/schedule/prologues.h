@@ -12,8 +12,11 @@ enum {
 /* That of operand i of the group's convolution, in order. It may be empty. */
 group prologue_of(const schedule *s, const group *g, int i);
 group without_prologues(const schedule *s, const group *g);
-/* Whether an operand of a prologue is the same for all samples and pixels. The rest are images. */
+/* Whether an operand of a prologue is the same for all samples and pixels. */
 bool is_per_channel(const node *x, const covey_shape *image);
+/* For an operand that is 1 for the first samples and 0 for the rest, as a padded batch's mask is:
+ * how many those are. 0 for any other, which is an image unless it is per channel. */
+int64_t samples_kept_by(const node *x, const covey_shape *image);
 /* A group's convolution, with what its pool and prologues change. */
 convolution fused_convolution(const schedule *s, const group *g);
 

@@ -80,8 +80,8 @@ static void residual_block(model *m, int64_t samples)
     model_finish(m, UNARY(COVEY_RELU, ADD(y, normalised(m, x))));
 }
 
-/* Both gradients of the second layer take patches, with whatever is fused before and after it. */
-static void narrow_layer(model *m, int64_t samples)
+/* Both gradients of the second layer take patches. */
+static covey_value narrow_layer(model *m, int64_t samples, bool is_activated)
 {
     covey_graph *graph = m->graph;
     covey_shape kernel = SHAPE(coin() ? 16 : random_int(1, 16), coin() ? 16 : random_int(1, 16),
@@ -91,14 +91,27 @@ static void narrow_layer(model *m, int64_t samples)
     covey_value x = model_input(
         m, SHAPE(samples + 8 * (samples < 9), 2, random_int(8, 11), random_int(5, 11)), -1, 1);
     x = convolve(m, x, kernel.dims[1], 1, (covey_conv){0}, false);
-    if (coin())
+    if (is_activated)
         x = BINARY(COVEY_LEAKY_RELU, normalised(m, x), NUMBER(0.25));
-    x = covey_conv2d(graph, x, weights(m, kernel), COVEY_NONE, options);
-    if (coin())
-        x = normalised(m, x);
-    else if (coin())
-        x = covey_max_pool2d(graph, x, (covey_pool){.size = {2, 2}});
-    model_finish(m, x);
+    return covey_conv2d(graph, x, weights(m, kernel), COVEY_NONE, options);
+}
+
+static void fused_narrow_layer(model *m, int64_t samples)
+{
+    const covey_value x = narrow_layer(m, samples, coin());
+    model_finish(m, coin() ? normalised(m, x) : covey_max_pool2d(m->graph, x, (covey_pool){.size = {2, 2}}));
+}
+
+static void smooth_narrow_layer(model *m, int64_t samples)
+{
+    model_finish(m, narrow_layer(m, samples, false));
+}
+
+static void short_narrow_layer(model *m, int64_t samples)
+{
+    const covey_value x = narrow_layer(m, samples, true);
+    m->padded_rows = (int)shape_of(m->graph, x)->dims[0] + random_int(1, 9);
+    model_finish(m, normalised(m, x));
 }
 
 /* A sum of squares about zero would miss this variance by a hundredth or more. The image
@@ -168,9 +181,11 @@ static const network networks[] = {
      false,
      2e-4,
      {"MOMENTS = 1", "SUMS = 2", "is_wanted ? t2[e]", "spaced"}},
-    {"patches", narrow_layer, false, 2e-4, {"weight splits"}},
+    {"patches", fused_narrow_layer, false, 2e-4, {"weight splits"}},
+    {"patches in one term", smooth_narrow_layer, true, 3e-3, {"weight splits", "TERMS = 1"}},
+    {"patches of a short batch", short_narrow_layer, false, 2e-4, {"weight splits sub mul_add where mul_add", "sample + e <"}},
     {"a distant mean", distant_mean, false, 2e-3, {"MOMENTS = 1"}},
-    {"random layers", random_layers, false, 2e-4, {"DEPTH_WARPS ="}},
+    {"random layers", random_layers, false, 2e-4, {"SPLITS ="}},
 };
 
 static void take_one_step(trainee *t, const model *m, const covey_plan *plan)
@@ -194,7 +209,9 @@ static void try_network(const network *n, int seed)
                                         .outputs = &m.output,
                                         .output_count = 1,
                                         .gpu_architecture = card.architecture,
-                                        .allows_tf32 = n->is_rounded ? COVEY_TF32_CONVOLUTIONS : 0};
+                                        .allows_tf32 = n->is_rounded ? COVEY_TF32_CONVOLUTIONS : 0,
+                                        .padded_rows = m.padded_rows};
+    m.padded_rows = 0;
     covey_plan *reference = model_compile(&m, "reference"), *plan;
     assert_int_equal(gpu_plan_create(&plan, m.graph, options, false), COVEY_OK);
     for (int i = 0; i < COUNT(n->labels) && n->labels[i]; i++)
