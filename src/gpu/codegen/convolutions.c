@@ -145,8 +145,7 @@ static void write_product_pass(writer *w, const group *g, const conv_passes *p)
     define_passes(w, p);
     define_tiling(w, t);
     DEFINE_NUMBERS(w, {"BACKWARDS", c->is_backwards}, {"TILE_WARPS", p->t.tile_warps},
-                   {"STEPS", p->t.steps}, {"HELD", p->t.held},
-                   {"HELD_WIDTH", held_width(p)},
+                   {"STEPS", p->t.steps}, {"HELD", p->t.held}, {"HELD_WIDTH", held_width(p)},
                    {"TOGETHER", c->is_pooled && !c->is_backwards ? 2 : 1},
                    {"CLASSES", c->is_backwards ? c->options->stride[0] : 1});
     EMIT(w, "/* %" PRId64 " mma instructions */\n", t->products);
@@ -170,7 +169,7 @@ static void write_patches(writer *w, const group *g, const conv_passes *p, const
     DEFINE_NUMBERS(w, {"PATCH_ROWS", t->size[0]}, {"PATCH_COLUMNS", t->size[1]},
                    {"STAGED_ROWS", t->staged[0]}, {"STAGED_COLUMNS", t->staged[1]},
                    {"PATCHES_ACROSS", t->counts[1]}, {"PATCHES", t->patches}, {"TURNS", t->turns},
-                   {"STEPS", t->steps});
+                   {"STEPS", t->steps}, {"AHEAD", p->c.operands[0].images > 1 ? 2 : 4});
     define_loader(w, "LOAD_SOURCE", g, 0);
     define_weight(w, p);
     define_finish(w, p, 0);

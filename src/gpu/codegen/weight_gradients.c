@@ -51,9 +51,8 @@ static void add_splits(writer *w, const group *g, int64_t splits, const placemen
     begin_pass(w, ceil_div(size / width, THREADS), 0, (48 + 2 * splits) * width);
     use_library(w, terms_text);
     use_library(w, images_text);
-    DEFINE_NUMBERS(w, {"SIZE", size}, {"WIDTH", width}, {"SPLITS", splits},
-                   {"CHANNELS", dims[1]}, {"TAP_ROWS", dims[2]}, {"TAP_COLUMNS", dims[3]},
-                   {"UPDATES", state >= 0});
+    DEFINE_NUMBERS(w, {"SIZE", size}, {"WIDTH", width}, {"SPLITS", splits}, {"CHANNELS", dims[1]},
+                   {"TAP_ROWS", dims[2]}, {"TAP_COLUMNS", dims[3]}, {"UPDATES", state >= 0});
     const char *from = pointer(w, partials, INT64_MAX), *to = pointer_to(w, n);
     const char *number = state >= 0 ? argument(w, state) : "0";
     EMIT(w,

@@ -3,7 +3,7 @@
  * `tap_column`. */
 const int first = (block * THREADS + THREAD) * WIDTH, fragment = quotient(first, 32 * HELD);
 const int lane = digit(first, HELD_WIDTH, 32), tap_column = digit(fragment, 1, TAP_COLUMNS);
-const int tile = quotient(fragment, TAP_COLUMNS * STEPS), step = digit(fragment, TAP_COLUMNS, STEPS);
+const int tile = quotient(fragment, TAP_COLUMNS *STEPS), step = digit(fragment, TAP_COLUMNS, STEPS);
 const int group = quotient(tile, GROUP_TILES);
 if (tile < TILES) {
     float values[WIDTH];

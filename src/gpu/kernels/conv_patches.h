@@ -4,20 +4,22 @@
  * it needs of the forward convolution's source for the weight's gradient.
  *
  * LOAD_SOURCE, WEIGHT, BIAS, FINISH and the two results are as in the other kernels. FINISH also
- * leaves that piece of the forward source in `factor`. */
+ * leaves that piece of the forward source in `factor`. A piece is always a whole quad. */
 enum {
     WARPS = THREADS / 32,
     TAPS = TAP_ROWS * TAP_COLUMNS,
     STAGED = STAGED_ROWS * STAGED_COLUMNS,
     STEP = 8 * 16, /* floats of a fragment of the weights, or of eight channels of a pixel */
-    SWEEP = WARPS / STEPS, /* pixels that the block stages at once */
-    AHEAD = 4,             /* sweeps whose loads are under way together */
+    SWEEP = WARPS / STEPS, /* pixels staged at once. AHEAD sweeps load together */
     QUAD_PATCHES = (QUADS + 3) / 4,
     IN_ROW = TAP_COLUMNS * STEPS, /* fragments in a row of the kernel */
     OWN = 4 * IN_ROW,             /* a lane's sums for them */
 };
 /* How far what a row's fragment meets is from what the first does. */
-#define MET_BY(row, f) (((f) % STEPS - ((row) * ROW_DILATION * STAGED_COLUMNS + (f) / STEPS * COLUMN_DILATION) * STEPS) * STEP)
+#define MET_BY(row, f)                                                                             \
+    (((f) % STEPS -                                                                                \
+      ((row)*ROW_DILATION * STAGED_COLUMNS + (f) / STEPS * COLUMN_DILATION) * STEPS) *             \
+     STEP)
 const int lane = THREAD % 32, warp = quotient(THREAD, 32), g = lane / 4, t = lane % 4;
 float *staged = shared + TAPS * STEPS * STEP;
 if (THREAD < STEPS * STEP) {
@@ -44,24 +46,21 @@ for (int turn = 0; turn < TURNS && is_before(block * TURNS + turn, PATCHES, TURN
     ROLLED
     for (int first = quotient(warp, STEPS); first < STAGED; first += AHEAD * SWEEP) {
         UNROLL
-        for (int i = 0; i < 4 * AHEAD; i += WIDTH) {
-            const int pixel = first + i / 4 * SWEEP, channel = digit(THREAD, 4, 8 * STEPS);
-            const int row = top + ROW_PADDING + PATCH_ROWS - STAGED_ROWS +
-                            quotient(pixel, STAGED_COLUMNS);
+        for (int i = 0; i < AHEAD; i++) {
+            const int pixel = first + i * SWEEP, channel = digit(THREAD, 4, 8 * STEPS);
+            const int row =
+                top + ROW_PADDING + PATCH_ROWS - STAGED_ROWS + quotient(pixel, STAGED_COLUMNS);
             const int first_column = left + COLUMN_PADDING + PATCH_COLUMNS - STAGED_COLUMNS +
                                      digit(pixel, 1, STAGED_COLUMNS);
-            const int j = 0, in_quad = i % 4;
-            const int sample = first_sample(quad, in_quad / WIDTH, QUADS, WIDTH);
+            const int j = 0, in_quad = 0, sample = 4 * quad;
             const bool is_wanted = pixel < STAGED && has_quad && is_before(channel, CHANNELS, 8) &&
                                    is_inside(row, SOURCE_ROWS) &&
-                                   is_inside(first_column, SOURCE_COLUMNS) &&
-                                   is_before(sample, SAMPLES, 4);
+                                   is_inside(first_column, SOURCE_COLUMNS);
             float to[WIDTH];
             LOAD_SOURCE;
             EACH(WIDTH) to[e] = to_stage(TERMS, to[e]);
             if (pixel < STAGED)
-                store_vector(staged + pixel * STEPS * STEP + in_stage(channel, 4 * t + in_quad), to,
-                             WIDTH);
+                store_vector(staged + pixel * STEPS * STEP + in_stage(channel, 4 * t), to, WIDTH);
         }
     }
     BARRIER();
@@ -95,15 +94,14 @@ for (int turn = 0; turn < TURNS && is_before(block * TURNS + turn, PATCHES, TURN
         }
         split_float a[2][4];
         UNROLL
-        for (int i = 0; i < 8; i += WIDTH) {
-            const int channel = g + i / 4 * 8;
-            const int sample = first_sample(quad, i % 4 / WIDTH, QUADS, WIDTH);
-            float t0[WIDTH], factor[WIDTH] = {0}, *totals = both_totals[i / 4];
-            if (has_quad && is_before(channel, OUTPUTS, 16) && is_before(sample, SAMPLES, 4)) {
-                EACH(WIDTH) t0[e] = results[(i + e) % 2][(i + e) / 2] + BIAS;
+        for (int half = 0; half < 2; half++) {
+            const int channel = g + half * 8, sample = 4 * quad;
+            float t0[WIDTH], factor[WIDTH] = {0}, *totals = both_totals[half];
+            if (has_quad && is_before(channel, OUTPUTS, 16)) {
+                EACH(WIDTH) t0[e] = results[e % 2][half * 2 + e / 2] + BIAS;
                 FINISH;
             }
-            EACH(WIDTH) a[(i % 4 + e) / 2][(i + e) % 2 * 2 + i / 4] = split_for(TERMS, factor[e]);
+            EACH(WIDTH) a[e / 2][e % 2 * 2 + half] = split_for(TERMS, factor[e]);
         }
         /* The depth of these is the samples. */
         UNROLL

@@ -12,8 +12,8 @@ const float mean = totals[SUMS + 1] / ((float)real_samples * ROWS * COLUMNS);
 if (MOMENTS) {
     for (int part = 0; part < PARTS; part += LANES)
         if (is_before(first + part, PARTS, LANES))
-        totals[SUMS + 2] +=
-            squares_between(partials[SUMS * STEP + part], partials[(SUMS + 1) * STEP + part], mean);
+            totals[SUMS + 2] += squares_between(partials[SUMS * STEP + part],
+                                                partials[(SUMS + 1) * STEP + part], mean);
     reduce_lanes(REDUCE_add, totals + SUMS + 2, 1, LANES - 1);
 }
 if (first == 0 && channel < GROUPS * OUTPUTS) {

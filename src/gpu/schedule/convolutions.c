@@ -12,8 +12,8 @@ enum {
     MAX_TAP_COLUMNS = 11,
     MAX_STRIDE = 4,
     MAX_REACH = 80,
-    MAX_UNROLLED = 32,    /* a warp's pixels times its fragments and terms */
-    SPARE_REGISTERS = 28, /* for addresses, and for what is needed after the loop */
+    MAX_UNROLLED = 32,       /* a warp's pixels times its fragments and terms */
+    SPARE_REGISTERS = 28,    /* for addresses, and for what is needed after the loop */
     BLACKWELL_REGISTERS = 8, /* more, as the assembler was seen to need from sm_100 */
     MAX_WAVES = 8,
     /* Tilings are compared for so many members on so many multiprocessors. */
@@ -125,7 +125,8 @@ static int64_t prologue_registers(const convolution *c, int operand)
  * fits. */
 static int64_t batch_columns(conv_tiling *t, const convolution *c, int64_t held, int64_t each)
 {
-    const int64_t fitting = ((t->needs_all_registers ? 240 : 128) - c->spare_registers - held) / each;
+    const int64_t fitting =
+        ((t->needs_all_registers ? 232 : 128) - c->spare_registers - held) / each;
     const int64_t batches = fitting > 0 ? ceil_div(loaded_columns(c, t), fitting) : 0;
     t->batch = batches ? ceil_div(max64(t->end_column - t->first_column, 1), batches) : 0;
     return batches;

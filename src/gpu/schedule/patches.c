@@ -15,19 +15,20 @@ enum {
     WARPS = 8,
     PATCH_QUADS = 4,
     MAX_CHANNELS = 16,
-    MAX_FRAGMENTS = 18, /* of the weight gradient, all of which a warp keeps in registers */
+    WORKING_REGISTERS = 20, /* for a pixel's results and factors */
     MAX_SIDE = 16,
     MAX_STAGED = 3,        /* pixels, for each of a patch's own */
     MAX_BLOCKS = 33,       /* for 8 members, two on each of 132 multiprocessors */
     RESERVED_BYTES = 1024, /* of shared memory, by the driver for each block */
 };
 
-/* Most of a patch's quads must be there. */
+/* A warp keeps the whole weight gradient in registers. Most of a patch's quads must be there. */
 static bool is_narrow(const convolution *c)
 {
+    const int64_t sums = 4 * c->taps[0] * c->taps[1] * ceil_div(c->channels, 8);
     return c->groups == 1 && c->options->stride[0] == 1 && c->options->stride[1] == 1 &&
            c->channels <= MAX_CHANNELS && c->outputs <= MAX_CHANNELS &&
-           c->taps[0] * c->taps[1] * ceil_div(c->channels, 8) <= MAX_FRAGMENTS &&
+           sums + WORKING_REGISTERS + c->spare_registers <= 128 && piece_width(c->samples) == 4 &&
            2 * quads_in(c->samples) > PATCH_QUADS;
 }
 

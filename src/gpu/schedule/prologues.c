@@ -45,7 +45,7 @@ int image_operand(const schedule *s, const node *n, covey_value storage)
 
 static bool is_cheap(const node *n)
 {
-    static const int functions[] = {COVEY_ADD,  COVEY_SUB,     COVEY_MUL,       COVEY_LEAKY_RELU,
+    static const int functions[] = {COVEY_ADD,  COVEY_SUB,     COVEY_MUL,        COVEY_LEAKY_RELU,
                                     COVEY_RELU, FUNCTION_GATE, FUNCTION_MUL_ADD, FUNCTION_WHERE};
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
         if (n->op == &elementwise_ops[functions[i]])
@@ -87,7 +87,8 @@ static int images_loaded(const schedule *s, const group *recipe, const group *re
             return MAX_GROUP;
         for (int i = 0; i < n->input_count; i++) {
             const node *x = input_of(s->graph, n, i);
-            if (has_node(recipe, x->id) || has_node(&loaded, x->id) || is_per_channel(x, &n->shape) || samples_kept_by(x, &n->shape))
+            if (has_node(recipe, x->id) || has_node(&loaded, x->id) ||
+                is_per_channel(x, &n->shape) || samples_kept_by(x, &n->shape))
                 continue;
             if (!laid_out_alike(n, x))
                 return MAX_GROUP;

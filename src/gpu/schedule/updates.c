@@ -80,7 +80,8 @@ void defer_gradients(schedule *s)
     for (int number = s->group_count - 1; number >= 0; number--) {
         const group g = s->groups[number];
         const op *head = node_of(s->graph, g.nodes[0])->op;
-        const bool multiplies = head == &op_matmul || head == &op_conv_weight_gradient || head == &op_add_splits;
+        const bool multiplies =
+            head == &op_matmul || head == &op_conv_weight_gradient || head == &op_add_splits;
         int state = -1;
         for (int at = 0; multiplies && at < g.count && state < 0; at++) {
             const node *n = node_of(s->graph, g.nodes[at]);

@@ -81,15 +81,14 @@ static void residual_block(model *m, int64_t samples)
 }
 
 /* Both gradients of the second layer take patches. */
-static covey_value narrow_layer(model *m, int64_t samples, bool is_activated)
+static covey_value narrow_layer(model *m, int64_t samples, int most_columns, bool is_activated)
 {
     covey_graph *graph = m->graph;
     covey_shape kernel = SHAPE(coin() ? 16 : random_int(1, 16), coin() ? 16 : random_int(1, 16),
-                               random_int(1, 3), random_int(1, 3));
+                               random_int(1, 3), random_int(1, most_columns));
     const covey_conv options = {.padding = {random_int(0, 3), random_int(0, 3)},
                                 .dilation = {random_int(1, 2), 1}};
-    covey_value x = model_input(
-        m, SHAPE(samples + 8 * (samples < 9), 2, random_int(8, 11), random_int(5, 11)), -1, 1);
+    covey_value x = model_input(m, SHAPE(samples, 2, random_int(8, 11), random_int(5, 11)), -1, 1);
     x = convolve(m, x, kernel.dims[1], 1, (covey_conv){0}, false);
     if (is_activated)
         x = BINARY(COVEY_LEAKY_RELU, normalised(m, x), NUMBER(0.25));
@@ -98,20 +97,29 @@ static covey_value narrow_layer(model *m, int64_t samples, bool is_activated)
 
 static void fused_narrow_layer(model *m, int64_t samples)
 {
-    const covey_value x = narrow_layer(m, samples, coin());
-    model_finish(m, coin() ? normalised(m, x) : covey_max_pool2d(m->graph, x, (covey_pool){.size = {2, 2}}));
+    const covey_value x = narrow_layer(m, round_up(samples + 8, 4), 2, coin());
+    model_finish(m, coin() ? normalised(m, x)
+                           : covey_max_pool2d(m->graph, x, (covey_pool){.size = {2, 2}}));
 }
 
 static void smooth_narrow_layer(model *m, int64_t samples)
 {
-    model_finish(m, narrow_layer(m, samples, false));
+    model_finish(m, narrow_layer(m, round_up(samples + 8, 4), 3, false));
 }
 
 static void short_narrow_layer(model *m, int64_t samples)
 {
-    const covey_value x = narrow_layer(m, samples, true);
-    m->padded_rows = (int)shape_of(m->graph, x)->dims[0] + random_int(1, 9);
+    const covey_value x = narrow_layer(m, min64(samples, 12) + 1, 2, true);
+    m->batch = x;
+    m->padded_rows = (int)round_up(min64(samples, 12) + 9, 4);
     model_finish(m, normalised(m, x));
+}
+
+/* A thread packs several of its floats. */
+static void large_weight(model *m, int64_t samples)
+{
+    const covey_value x = weights(m, SHAPE(min64(samples, 3), random_int(61, 72), 3, 3));
+    model_finish(m, convolve(m, x, random_int(61, 72), 3, (covey_conv){0}, false));
 }
 
 /* A sum of squares about zero would miss this variance by a hundredth or more. The image
@@ -183,7 +191,12 @@ static const network networks[] = {
      {"MOMENTS = 1", "SUMS = 2", "is_wanted ? t2[e]", "spaced"}},
     {"patches", fused_narrow_layer, false, 2e-4, {"weight splits"}},
     {"patches in one term", smooth_narrow_layer, true, 3e-3, {"weight splits", "TERMS = 1"}},
-    {"patches of a short batch", short_narrow_layer, false, 2e-4, {"weight splits sub mul_add where mul_add", "sample + e <"}},
+    {"patches of a short batch",
+     short_narrow_layer,
+     false,
+     2e-4,
+     {"weight splits sub mul_add where mul_add", "sample + e <"}},
+    {"a large weight", large_weight, false, 2e-5, {"HELD_WIDTH = 4, WIDTH = 4"}},
     {"a distant mean", distant_mean, false, 2e-3, {"MOMENTS = 1"}},
     {"random layers", random_layers, false, 2e-4, {"SPLITS ="}},
 };
