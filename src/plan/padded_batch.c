@@ -157,7 +157,8 @@ void pad_batch(schedule *s, const bool *needed)
     const padded_graph p = {graph,         axes, needed, graph->count, rows_of_batch(graph),
                             s->padded_rows};
     if (!axes || !p.rows || p.rows > p.padded_rows ||
-        !find_batch_axes(axes, graph, needed, p.rows) || !fits_the_ends(s, &p)) {
+        !find_batch_axes(axes, graph, needed, p.rows) || !fits_the_ends(s, &p) ||
+        rows_read_drawn_statistics(&p)) {
         s->padded_rows = 0;
         return;
     }

@@ -21,6 +21,27 @@ typedef struct masking {
     row_notes *notes;
 } masking;
 
+bool rows_read_drawn_statistics(const padded_graph *p)
+{
+    /* By node: whether it follows from draws for each row. One without rows is their statistic. */
+    bool *is_drawn = graph_allocate(p->graph, (size_t)p->count, sizeof *is_drawn);
+    for (covey_value id = 1; id < p->count && is_drawn; id++) {
+        const node *n = node_of(p->graph, id);
+        if (!p->needed[id] || n->is_gradient)
+            continue;
+        const bool draws =
+            n->op == &op_uniform || (n->op == &op_attention && n->inputs[ATTENTION_DRAW]);
+        is_drawn[id] = draws && has_rows(p->axes, id);
+        for (int i = 0; i < n->input_count; i++) {
+            const covey_value x = n->inputs[i];
+            if (is_drawn[x] && !has_rows(p->axes, x) && has_rows(p->axes, id))
+                return true;
+            is_drawn[id] |= is_drawn[x];
+        }
+    }
+    return false;
+}
+
 /* Of two factors with rows, a gradient has the longer history. */
 static int gradient_factor(const masking *m, const node *n)
 {

@@ -15,6 +15,10 @@ typedef struct padded_graph {
     int64_t rows, padded_rows;
 } padded_graph;
 
+/* A spare row has draws of its own. A statistic of the real rows need not cover it then, so that
+ * x - min(x) may be negative there, and batch norm huge. Whether a row may read such a one. */
+bool rows_read_drawn_statistics(const padded_graph *p);
+
 /* The shapes are the padded ones. Adds its nodes last, out of order. */
 void mask_spare_rows(const padded_graph *p);
 

@@ -109,15 +109,42 @@ static covey_value turned_dropout(covey_graph *graph, covey_value x)
     return covey_dropout(graph, transposed(graph, x), NUMBER(0.5));
 }
 
+static covey_value dropped(covey_graph *graph, covey_value x)
+{
+    return covey_dropout(graph, x, NUMBER(0.5));
+}
+
+/* A spare row's own draws may take it above the real rows' peak. */
+static covey_value below_a_drawn_peak(covey_graph *graph, covey_value x)
+{
+    x = ADD(x, MUL(NUMBER(8), covey_random(graph, *shape_of(graph, x))));
+    return UNARY(COVEY_LOG, SUB(ADD(covey_reduce(graph, COVEY_MAX, x, 1), NUMBER(0.1)), x));
+}
+
+/* Where dropout leaves a channel constant in the real rows, a spare one is divided by almost 0. */
+static covey_value normalised_after_dropout(covey_graph *graph, covey_value x)
+{
+    return UNARY(COVEY_EXP,
+                 covey_batch_norm(graph, dropped(graph, x), (covey_norm){.training = true}));
+}
+
+static covey_value dropped_after_centring(covey_graph *graph, covey_value x)
+{
+    return dropped(graph, SUB(x, covey_reduce(graph, COVEY_MEAN, x, 1)));
+}
+
 static void rows_that_meet_are_masked_or_left_unpadded(void **state)
 {
     (void)state;
     static const struct {
         covey_value (*of)(covey_graph *graph, covey_value x);
         bool can_pad;
-    } formulas[] = {{over_its_norm, true},   {batch_maximum, true}, {batch_product, true},
-                    {covariance, true},      {similarities, false}, {reversed, false},
-                    {turned_dropout, false}, {rows_picked, true}};
+    } formulas[] = {{over_its_norm, true},         {batch_maximum, true},
+                    {batch_product, true},         {covariance, true},
+                    {similarities, false},         {reversed, false},
+                    {turned_dropout, false},       {rows_picked, true},
+                    {below_a_drawn_peak, false},   {normalised_after_dropout, false},
+                    {dropped_after_centring, true}};
     for (int i = 0; i < COUNT(formulas); i++) {
         model m;
         seed_numbers(1);
@@ -145,11 +172,11 @@ static void a_buffer_may_have_rows_unless_it_keeps_them(void **state)
         covey_graph *graph = m.graph;
         const covey_value x =
             MUL(model_input(&m, SHAPE(5, 3), -1, 1), model_state(&m, SHAPE(3), true, -1, 1));
-        const covey_value buffer = model_state(&m, SHAPE(2 * 5 * 3), false, -1, 1);
+        const covey_value buffer = model_state(&m, SHAPE(30), false, -1, 1);
         m.output = MUL(x, covey_reshape(graph, buffer, SHAPE(2, 5, 3)));
         m.loss = SUM(UNARY(COVEY_SIN, m.output), 7);
         if (keeps)
-            covey_assign(graph, buffer, covey_reshape(graph, m.output, SHAPE(2 * 5 * 3)));
+            covey_assign(graph, buffer, covey_reshape(graph, m.output, SHAPE(30)));
         bool is_padded;
         assert_true(padding_difference(&m, 8, 3, &is_padded) <= 1e-6);
         assert_int_equal(is_padded, !keeps);
