@@ -93,6 +93,23 @@ def test_scores_and_predictions_are_of_the_real_rows(double):
     torch.testing.assert_close(fleet.predict(x, batch_size=8)[0], expected)
 
 
+def test_a_loader_may_lack_what_pytorchs_has():
+    class Own(DataLoader):
+        def __init__(self):
+            pass
+
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return iter([labelled(8), labelled(5)])
+
+    fleet, (model,), _ = make_fleet(perceptron, 1, devices="cpu")
+    before = copy.deepcopy(model)
+    fleet.fit(Own())
+    assert not torch.equal(next(model.parameters()), next(before.parameters()))
+
+
 def test_only_a_last_batch_is_padded_and_only_for_little_work():
     assert size_to_pad_to(32, 64, 60_000) == 64
     assert size_to_pad_to(64, 64, 60_000) == size_to_pad_to(20, 64, 60_000) == 0

@@ -141,8 +141,9 @@ class Batches(DataSource):
         return block
 
     def _full_size(self) -> int:
-        """0 if it is not known."""
-        return (isinstance(self.data, DataLoader) and self.data.batch_size) or 0
+        """0 if it is not known, as for a subclass that never calls DataLoader's `__init__`."""
+        has_sampler = isinstance(self.data, DataLoader) and hasattr(self.data, "sampler")
+        return (has_sampler and getattr(self.data, "batch_size", 0)) or 0
 
     def _rows(self) -> int:
         return operator.length_hint(self.data.sampler)
