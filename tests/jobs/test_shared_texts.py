@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_flatten_with_path, tree_map
 from torch.utils.data import DataLoader, Dataset
 
 import covey
@@ -52,6 +53,8 @@ USES = [
     lambda v: operator.iadd(v, v[:2]) is v,
     lambda v: operator.delitem(v, slice(5)),
     lambda v: type(v)(v[:2]),
+    lambda v: (get := v.__getitem__, v.reverse(), get(0))[2],
+    lambda v: (tree_map(str, v), tree_flatten_with_path(v)[0]),
     grown_in_a_loop,
 ]
 

@@ -439,3 +439,14 @@ def imitate_shortcut(caller: FrameType) -> None:
         return output.masked_fill(padded[..., None], 0)
 
     last.forward = forward
+
+
+def register_pytree_as(subclass: type, sequence: type) -> None:
+    """Has PyTorch take the subclass apart as it does the sequence, and rebuild the sequence."""
+    node = _pytree.SUPPORTED_NODES[sequence]
+    register_pytree_node(
+        subclass,
+        lambda items: (list(items), None),
+        node.unflatten_fn,
+        flatten_with_keys_fn=node.flatten_with_keys_fn,
+    )

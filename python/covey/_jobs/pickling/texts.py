@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from covey._base.torch_internals import register_pytree_as
 from covey._jobs.identity import ATOMS
 
 LONG, LARGE = 1000, 1 << 20  # a sequence is packed from this many items, or bytes of text
@@ -95,8 +96,9 @@ def _on_copy(name: str) -> Callable[..., Any]:
 
 def _unsharing(name: str) -> Callable[..., Any]:
     def method(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        list.__setitem__(self, slice(None), list(self))
-        self.__class__ = _ChangedList
+        if self.__class__ is not _ChangedList:  # a bound method may be kept, and called again
+            list.__setitem__(self, slice(None), list(self))
+            self.__class__ = _ChangedList
         return getattr(self, name)(*arguments, **keywords)
 
     return method
@@ -111,6 +113,8 @@ class SharedTexts:
         return _PLAIN_TYPES[cls](*items)
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(self, list) and type(self) is not _SharedList:  # changed since it was bound
+            return self[index]
         if isinstance(index, slice):
             return plain_type(self)(map(self.packed.__getitem__, range(len(self))[index]))
         name = plain_type(self).__name__
@@ -187,6 +191,9 @@ class _SharedTuple(SharedTexts, tuple[Any, ...]):  # type: ignore[misc]
 
 
 _PLAIN_TYPES: dict[type, type] = {_SharedList: list, _ChangedList: list, _SharedTuple: tuple}
+# PyTorch's tree_map goes by exact types, and would take the whole list for one item.
+for _shared, _plain in _PLAIN_TYPES.items():
+    register_pytree_as(_shared, _plain)
 
 
 def plain_type(value: Any) -> Any:
