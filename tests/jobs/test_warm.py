@@ -109,6 +109,8 @@ MISBEHAVING = {
     "copy": "KEPT = dict(os.environ)",
     "job": "import covey; VALUE = covey.job().index",
     "dtype": "import torch; torch.set_default_dtype(torch.float64)",
+    "attention": "import torch; torch.backends.cuda.enable_flash_sdp(False)",
+    "new_path": "sys.path = [*sys.path, 'vendored']",
     "directory": "os.chdir('/')",
     "users": "import mine",
     "crash": "import ctypes; hasattr(sys, 'in_job') or ctypes.string_at(0)",
@@ -178,6 +180,33 @@ def test_a_package_does_not_bring_the_one_that_patched_it(install):
     assert found == [2, 1, 2]
 
 
+def test_an_import_changes_another_packages_object_only_in_the_jobs_that_make_it(install):
+    install(
+        base="class Config: pass\nCONFIG = Config(); CONFIG.bits, CONFIG.names = 32, {}",
+        wide="import base; base.CONFIG.bits = base.CONFIG.names['wide'] = 64",
+    )
+
+    def work(name):
+        config = importlib.import_module("base").CONFIG
+        return take(name)[0], config.bits, config.names
+
+    wide = 64, {"wide": 64}
+    found = in_turn(work, ["wide", "base", "wide"])
+    assert found == [(False, *wide), (True, 32, {}), (True, *wide)]
+
+
+def test_an_import_adds_to_the_path_and_the_filters_that_the_job_has_then(install):
+    install(adds="import warnings; warnings.simplefilter('error', BytesWarning); sys.path += ['x']")
+
+    def work(_):
+        sys.path, before = sys.path[:], warnings.filters[:]
+        with warnings.catch_warnings():
+            is_warm, first = take("adds")[0], warnings.filters[0][2]
+        return is_warm, sys.path[-1], first, warnings.filters == before
+
+    assert in_turn(work, range(2)) == [(warm, "x", BytesWarning, True) for warm in (False, True)]
+
+
 def make_changes():
     def replace_clock():
         importlib.import_module("time").time = lambda: "new"
@@ -200,6 +229,26 @@ def make_changes():
         ),
         "directory": ("VALUE = os.getcwd()", lambda: os.chdir("/"), "/"),
         "setting": ("import base; VALUE = base.get()", lambda: sys.modules["base"].put(2), 2),
+        "function": (
+            "import base\ndef read(): return base.X\nVALUE = read()",
+            lambda: sys.modules["base"].put(2),
+            2,
+        ),
+        "object": (
+            "import base; VALUE = base.CONFIG.bits",
+            lambda: setattr(sys.modules["base"].CONFIG, "bits", 64),
+            64,
+        ),
+        "class": (
+            "from base import Config; VALUE = Config().bits",
+            lambda: setattr(sys.modules["base"].Config, "bits", 64),
+            64,
+        ),
+        "arguments": (
+            "import argparse; VALUE = argparse.ArgumentParser().parse_known_args()[1]",
+            lambda: setattr(sys, "argv", ["train", "--fast"]),
+            ["--fast"],
+        ),
         "patch": ("from time import time; VALUE = time()", replace_clock, "new"),
         "path": (
             "from importlib.util import find_spec; VALUE = bool(find_spec('optional'))",
@@ -214,7 +263,15 @@ def make_changes():
 @pytest.mark.parametrize("what", make_changes())
 def test_a_job_that_changes_something_before_an_import_sees_the_effect(install, what, start):
     source, change, expected = make_changes()[what]
-    install(base="X = 1\ndef get(): return X\ndef put(x): globals()['X'] = x", reads=start + source)
+    base = """
+        X = 1
+        def get(): return X
+        def put(x): globals()["X"] = x
+        class Config: bits = 32
+        CONFIG = Config()
+        CONFIG.bits = 32
+    """
+    install(base=base, reads=start + source)
 
     def work(index):
         take("base")
@@ -265,6 +322,19 @@ def test_the_callers_settings_and_a_new_version_reach_the_import(install, monkey
     assert run() == [(False, ("a", torch.float64)), (True, ("a", torch.float64))]
     install(reads="VALUE = 2")
     assert run() == [(False, 2), (True, 2)]
+
+
+def test_a_plug_in_that_is_installed_between_calls_is_found(install):
+    install(host="import importlib.metadata as m; VALUE = [*m.entry_points(group='hosted').names]")
+
+    def run():
+        return in_turn(lambda _: take("host"), range(2))
+
+    assert run() == [(False, []), (True, [])]
+    Path("site/guest-1.dist-info").mkdir()
+    Path("site/guest-1.dist-info/METADATA").write_text("Name: guest\nVersion: 1")
+    Path("site/guest-1.dist-info/entry_points.txt").write_text("[hosted]\nguest = guest")
+    assert run() == [(False, ["guest"]), (True, ["guest"])]
 
 
 def test_a_file_that_an_import_reads_is_an_input_of_a_warm_job(install):

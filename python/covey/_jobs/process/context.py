@@ -20,6 +20,7 @@ from covey._jobs.identity import main_globals
 from covey._jobs.modules.installed import is_users_file
 from covey._jobs.modules.user_modules import ModuleSources, late_imports
 from covey._jobs.process.cores import given_cores
+from covey._jobs.warm.step import distributions
 
 
 def _flag(holder: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
@@ -136,7 +137,7 @@ class Context:
         code = function.__code__ if isinstance(function, types.FunctionType) else None
         place = code and (function.__module__, function.__qualname__)
         names = code.co_names if code and name == "<lambda>" else ()
-        described = name, place, names, vars(self.without_sources())
+        described = name, place, names, vars(self.without_sources()), distributions()
         return hashlib.sha256(ascii(described).encode()).digest()[:16]
 
     def apply(self, variables: dict[str, str]) -> None:

@@ -1,5 +1,6 @@
 """What an import changes in the modules that were there before it, and how to take that back."""
 
+import argparse
 import contextlib
 import sys
 import types
@@ -12,6 +13,7 @@ from covey._jobs.modules.patches import CONTAINERS
 
 ABSENT = object()
 _LARGEST_CONTAINER = 20_000
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 # Python writes these by itself.
 _BOOKKEEPING = {"__warningregistry__", "__slotnames__", "__annotations__", "__abstractmethods__"}
 
@@ -30,12 +32,29 @@ def is_standard(name: str) -> bool:
     return package_of(name) in sys.stdlib_module_names or name.startswith("_sysconfigdata")
 
 
+def steering_lists() -> tuple[list[Any], ...]:
+    return sys.path, sys.meta_path, sys.path_hooks, vars(warnings)["filters"]
+
+
 def is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) in ATOMS and first == second)
 
 
 def contents(holder: Any) -> Any:
     return vars(holder) if issubclass(type(holder), type) else holder
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those of an object such as a package's settings, without running any code of its class."""
+    kind = type(value)
+    if issubclass(kind, (type, types.ModuleType)):
+        return {}
+    if kind not in _NAMESPACES and is_standard(str(vars(kind).get("__module__", "builtins"))):
+        return {}
+    slot = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
+    is_plain = isinstance(slot, (types.GetSetDescriptorType, types.MemberDescriptorType))
+    attributes = object.__getattribute__(value, "__dict__") if is_plain else None
+    return attributes if type(attributes) is dict else {}
 
 
 class Change(NamedTuple):
@@ -106,7 +125,7 @@ class _Copy(NamedTuple):
 
 
 class Snapshot:
-    """Shallow copies of modules, of their classes, and of the containers that either holds.
+    """Shallow copies of modules, of their classes and objects, and of the containers in those.
 
     The standard library's modules are never hidden, so its own state is left as it is. There, only
     a function or a class that is replaced counts, and the lists that steer imports and warnings.
@@ -114,7 +133,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._copies: dict[int, _Copy] = {}
-        for holder in (sys.path, sys.meta_path, sys.path_hooks, vars(warnings)["filters"]):
+        for holder in steering_lists():
             self._add("", holder, is_namespace=False)
         self.add(sys.modules.copy().items())
 
@@ -128,6 +147,9 @@ class Snapshot:
                 is_class = issubclass(type(value), type) and is_python_class(value)
                 if is_class and self._add(home, value, is_namespace=True):
                     self._add_within(home, vars(value))
+                elif not is_standard(home) and (attributes := attributes_of(value)):
+                    self._add(home, attributes, is_namespace=True)
+                    self._add_within(home, attributes)
 
     def _add_within(self, home: str, names: Any) -> None:
         for value in () if is_standard(home) else list(names.values()):

@@ -21,9 +21,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from covey._jobs.warm.changes import steering_lists
+
 _CUDA_NOT_INITIALIZED = 3
 _LIMITS = [number for name, number in vars(resource).items() if name.startswith("RLIMIT_")]
 _STATUS = ("Umask", "SigIgn", "SigBlk", "Cpus_allowed:")
+_ATTENTION_KERNELS = [f for name, f in vars(torch.backends.cuda).items() if "_sdp_enabled" in name]
+_REDUCED_PRECISION = [f"allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")]
 
 
 def cuda_status() -> int:
@@ -69,11 +73,14 @@ def process_state() -> dict[str, Any]:
             (locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout(), threading.stack_size()),
             (gc.isenabled(), gc.get_threshold(), decimal.getcontext().prec),
             multiprocessing.get_start_method(allow_none=True),
+            list(map(id, steering_lists())),
         ),
         "changes a setting of NumPy or PyTorch": (
             (np.geterr(), np.get_printoptions(), torch.get_default_device()),
             (torch.is_grad_enabled(), torch.is_anomaly_enabled(), torch.get_num_threads()),
             (torch.backends.mkldnn.enabled, torch.multiprocessing.get_sharing_strategy()),
+            [is_enabled() for is_enabled in _ATTENTION_KERNELS],
+            [getattr(torch.backends.cuda.matmul, name) for name in _REDUCED_PRECISION],
             sys.float_info.min / 2 > 0,  # a library that was built with -ffast-math flushes it
         ),
     }

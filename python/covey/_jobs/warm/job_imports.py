@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from covey._base.torch_internals import COMPILER
 from covey._jobs.warm import loading
-from covey._jobs.warm.changes import package_of
+from covey._jobs.warm.changes import package_of, steering_lists
 from covey._jobs.warm.step import Mismatch, Step, tensor_defaults
 
 
@@ -58,6 +58,7 @@ class JobImports:
         self._setup = None if imported.server else setup
         self._pid, self._variables = os.getpid(), dict(os.environ)
         self._defaults = tensor_defaults()
+        self._steering = steering_lists()
         self._revealed: set[Step] = set()
         self._mismatches: dict[Step, Mismatch] = {}
         self._lock = threading.RLock()
@@ -103,11 +104,16 @@ class JobImports:
         self._revealed.add(step)
         self._earlier.append(step.root)
         for change in step.changes:
-            change.redo(change.holder)
+            change.redo(self._in_place_of(change.holder))
         sys.modules.update(step.modules)
         step.assign_variables()
         step.repeat_in_job()
         return None
+
+    def _in_place_of(self, holder: Any) -> Any:
+        """A job may put another list in the place of one, as `catch_warnings` does."""
+        pairs = zip(self._steering, steering_lists(), strict=True)
+        return next((present for first, present in pairs if first is holder), holder)
 
     def _check(self, step: Step, name: str) -> Mismatch | None:
         # One module of a step brings all the others, which must then be harmless.

@@ -183,6 +183,18 @@ def search_path() -> dict[str, Stamp]:
     return {folder: stamp_of(folder) for folder in folders}
 
 
+def distributions() -> list[list[str]]:
+    """What is installed. An import may ask for versions or plug-ins, and open no file of theirs."""
+    return [_distributions_in(*each) for each in search_path().items()]
+
+
+@functools.lru_cache
+def _distributions_in(folder: str, _: Stamp) -> list[str]:
+    with contextlib.suppress(OSError), libwatch.searching():
+        return sorted(n for n in os.listdir(folder) if n.endswith((".dist-info", ".egg-info")))
+    return []
+
+
 @functools.cache
 def _names_in(folder: str, _: Stamp) -> set[str]:
     with contextlib.suppress(OSError), libwatch.searching():

@@ -22,7 +22,16 @@ from covey._base.torch_internals import OPERATOR_REGISTRIES
 from covey._jobs.identity import ATOMS
 from covey._jobs.modules.patches import CONTAINERS
 from covey._jobs.warm import hazards, loading
-from covey._jobs.warm.changes import ABSENT, Change, Snapshot, globals_of, is_standard, package_of
+from covey._jobs.warm.changes import (
+    ABSENT,
+    Change,
+    Snapshot,
+    attributes_of,
+    contents,
+    globals_of,
+    is_standard,
+    package_of,
+)
 from covey._jobs.warm.job_imports import Imported, Lesson
 from covey._jobs.warm.observer import Observer
 from covey._jobs.warm.step import (
@@ -244,27 +253,37 @@ class _Trial:
                 self._refuse(f"{names.get('__name__')} may seed a generator by its time or process")
 
     def _guards(self) -> Iterator[Guard]:
-        """The globals of earlier modules that the new ones name, or the functions that they ran."""
+        """The globals of earlier modules that the code which ran has named."""
+        ran: dict[str, set[str]] = {}  # the names in the code that ran, by its file
+        for entry in self._profile.getstats():
+            if isinstance(entry.code, types.CodeType):
+                ran.setdefault(entry.code.co_filename, set()).update(entry.code.co_names)
+        if any("argv" in names for names in ran.values()):  # argparse's code, for one
+            yield Guard("sys", vars(sys), "argv", sys.argv, sys.argv[:])
         named: dict[int, tuple[dict[str, Any], set[str]]] = {}
         for module, code, _ in self._observer.imports:
-            if self._snapshot.copy_of(globals_of(module)) is not None:
-                self._follow(module, _names_at_import(code), named)
-        by_file = {
-            str(globals_of(module).get("__file__")): module
-            for name, module in self._earlier.items()
-            if package_of(name) not in self._importer.packages and not is_standard(name)
-        }
-        for entry in self._profile.getstats():
-            if isinstance(entry.code, types.CodeType) and entry.code.co_filename in by_file:
-                self._follow(by_file[entry.code.co_filename], set(entry.code.co_names), named)
+            self._follow(module, ran.get(code.co_filename, set(code.co_names)), named)
+        for name, module in self._earlier.items():
+            if package_of(name) not in self._importer.packages and not is_standard(name):
+                self._follow(module, ran.get(str(globals_of(module).get("__file__")), set()), named)
+        named_anywhere: set[str] = set().union(*ran.values())
         for held, names in named.values():
             home, copy = str(held.get("__name__")), self._snapshot.copy_of(held)
             for name in names:
                 value = copy[name]
                 # covey's own watch of a job replaces os.system.
                 is_code = callable(value) and value is not os.system
-                if (is_code or value is sys.argv or not is_standard(home)) and name[:2] != "__":
+                if (is_code or not is_standard(home)) and name[:2] != "__":
                     yield Guard(home, held, name, value, self._plain_copy(value))
+                if not is_standard(home):
+                    yield from self._guards_within(f"{home}.{name}", value, named_anywhere)
+
+    def _guards_within(self, home: str, value: Any, names: set[str]) -> Iterator[Guard]:
+        """The plain attributes of a class or an object, such as a package's settings."""
+        holder = value if issubclass(type(value), type) else attributes_of(value)
+        for name, held in (self._snapshot.copy_of(holder) or {}).items():
+            if name in names and type(held) in ATOMS and not name.startswith("_"):
+                yield Guard(home, contents(holder), name, held, None)
 
     def _follow(self, module: Any, names: set[str], named: dict[int, Any]) -> None:
         if (copy := self._snapshot.copy_of(held := globals_of(module))) is None:
@@ -277,7 +296,7 @@ class _Trial:
                 self._follow(value, names, named)
 
     def _plain_copy(self, value: Any) -> Any:
-        copy = value if value is sys.argv else self._snapshot.copy_of(value)
+        copy = self._snapshot.copy_of(value)
         if type(value) not in CONTAINERS or copy is None or len(copy) > _SMALL_CONTAINER:
             return None
         items = copy.values() if isinstance(copy, dict) else copy
