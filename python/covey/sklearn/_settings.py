@@ -113,7 +113,7 @@ class RecipeMaker:
         if not takers:
             known = {*VARIED, *self._fixed, *(own for role in options for own in options[role])}
             hint = "".join(
-                f"; did you mean {n!r}?" for n in difflib.get_close_matches(key, known, 1)
+                f"; did you mean {n!r}?" for n in difflib.get_close_matches(key, known, 1, 0.7)
             )
             asked = ", ".join(f"{role} ({_name(receivers[role])})" for role in _RECEIVERS)
             raise ValueError(f"nothing takes the setting {name!r}, of {asked}{hint}")
