@@ -4,8 +4,8 @@
 
 #include <math.h>
 
-/* The columns of the query of jobs. Those from NODE are also the columns of earlier attempts. */
-enum { NODE, DEVICES, STARTED, ENDED, ID, STATE, LABEL, MESSAGE, CONFIG, SUMMARY, GIVEN };
+/* The columns of the query of jobs. Those before ID are also those of earlier attempts. */
+enum { NODE, DEVICES, STARTED, ENDED, MESSAGE, ID, STATE, LABEL, CONFIG, SUMMARY, GIVEN };
 
 /* The end of an attempt that died with its run was never recorded. */
 static void add_attempt(member *m, sqlite3_stmt *row, const char *state)
@@ -19,19 +19,29 @@ static void add_attempt(member *m, sqlite3_stmt *row, const char *state)
                                     ended < started ? started : ended});
 }
 
+static const char *state_of_earlier(sqlite3_stmt *row)
+{
+    return equal(column_string(row, MESSAGE), "paused") ? "paused" : "repeated";
+}
+
 static void read_attempts(member *m, record *r, sqlite3_stmt *job)
 {
     FOR_ROWS(row, &r->database,
-             "SELECT node, devices, started, ended FROM temp.attempts WHERE job = ? ORDER BY rowid",
+             "SELECT node, devices, started, ended, message FROM temp.attempts WHERE job = ?"
+             " ORDER BY rowid",
              SQL_INTEGER(m->id))
-        add_attempt(m, row, "repeated");
+        add_attempt(m, row, state_of_earlier(row));
     if (column_is_null(job, STARTED))
         return;
     bool is_queued = equal(m->state, "queued");
-    add_attempt(m, job, is_queued ? "repeated" : m->state);
+    add_attempt(m, job, is_queued ? state_of_earlier(job) : m->state);
     const attempt *last = &m->attempts.items[m->attempts.count - 1];
-    if (!is_queued && !isnan(last->ended))
-        m->seconds = last->ended - last->started;
+    if (equal(last->state, "repeated") || isnan(last->ended))
+        return;
+    m->seconds = last->ended - last->started;
+    /* A pause does not end an attempt. */
+    for (const attempt *a = last; a > m->attempts.items && equal(a[-1].state, "paused"); a--)
+        m->seconds += a[-1].ended - a[-1].started;
 }
 
 static void read_reports(study *s, member *m, record *r)
@@ -48,7 +58,7 @@ static void read_reports(study *s, member *m, record *r)
 static void read_jobs(study *s, record *r)
 {
     FOR_ROWS(job, &r->database,
-             "SELECT node, devices, started, ended, id, state, label, message,"
+             "SELECT node, devices, started, ended, message, id, state, label,"
              " coalesce(latest_config, config), summary, config"
              " FROM jobs WHERE position IS NOT NULL ORDER BY position") {
         member *m = study_add_member(s, sqlite3_column_int64(job, ID),

@@ -75,6 +75,8 @@ static void add_attempts(text *to, const member *m)
         text_format(to, "[%.*s]", (int)strspn(a->devices, "0123456789,"), a->devices);
         json_finite_member(to, "started", a->started);
         json_finite_member(to, "ended", a->ended);
+        if (equal(a->state, "paused"))
+            text_add_string(to, ", \"paused\": true");
         text_add_char(to, '}');
     }
     text_add_char(to, ']');

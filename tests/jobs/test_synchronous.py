@@ -1,6 +1,8 @@
 """Synchronous PBT: members end each generation together, and take turns where they must."""
 
 import collections
+import csv
+import json
 import os
 import random
 import signal
@@ -86,6 +88,15 @@ def test_eight_members_on_two_slots_make_every_copy(caplog):
     assert [job["attempts"] for job in ps("d")] == [1] * 8
     assert not caplog.text
     assert not Path("d/states").exists()
+
+    command("report", "d", "--json=r.json", "--csv=r.csv")
+    members = json.loads(Path("r.json").read_text())["members"]
+    assert sum(own.get("paused", 0) for member in members for own in member["attempts"]) == 5 * 6
+    rows = csv.DictReader(Path("r.csv").read_text().splitlines())
+    seconds = {int(row["job"]): float(row["seconds"]) for row in rows}
+    for member in members:
+        total = sum(own["ended"] - own["started"] for own in member["attempts"])
+        assert seconds[member["job"]] == pytest.approx(total, abs=0.01)
 
 
 def noisy(config):

@@ -2,7 +2,7 @@
 
 const STATE_COLOURS = new Map([
   ["done", "done"], ["stopped", "stopped"], ["running", "running"], ["failed", "failed"],
-  ["repeated", "repeated"], ["cancelled", "crowd"], ["interrupted", "crowd"],
+  ["paused", "paused"], ["repeated", "repeated"], ["cancelled", "crowd"], ["interrupted", "crowd"],
 ]);
 
 function barsOf(member) {
@@ -85,7 +85,7 @@ function timelinePlot(bars) {
   };
   return {
     title: "",
-    xName: pauses.length ? "time, with pauses cut out at the dashed lines" : "time",
+    xName: pauses.length ? "time, with gaps cut out at the dashed lines" : "time",
     height: 50 + Math.min(26 * rows, Math.max(480, 16 * bands.length), 2000),
     axes: () => [timeAxis(length || 1), yAxis],
     draw(pen, x, y) {
