@@ -6,6 +6,7 @@ import json
 import math
 import reprlib
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ def name_of(function: Any) -> str:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
+    """Saved runs hold digests of what this gives for a policy's choices, so it must not change."""
     if isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
         if not isinstance(value, np.generic):
             return f"{type(value).__name__}{list(value.shape)}"
@@ -52,9 +54,22 @@ _REPR = reprlib.Repr()
 _REPR.maxother = _LONGEST_TEXT
 
 
+def _settings(value: Any, depth: int) -> Any:
+    if not isinstance(value, Mapping):
+        return plain(str(value) if isinstance(value, PurePath) else value, min(depth, 1))
+    if depth >= nested.DEEPEST or len(value) > nested.MOST_NAMES:
+        return f"{len(value)} names"
+    return {str(name): _settings(inner, depth + 1) for name, inner in value.items()}
+
+
+def settings(config: Any) -> Any:
+    """The config as JSON's values. A report would average over any setting that this left out."""
+    return _settings(nested.as_dicts(config), 0)
+
+
 def describe(item: Any) -> tuple[str, str]:
     """The item as a one-line label, and as a JSON object."""
-    shown = plain(nested.as_dicts(item))
+    shown = settings(item)
     if isinstance(shown, dict):
         label = " ".join(f"{name}={value}" for name, value in shown.items())
     else:

@@ -17,7 +17,7 @@ import torch
 
 Path = list[tuple[Any, Any]]  # each holder on the way to a value, with the name of the next
 
-_DEEPEST, _MOST_NAMES = 6, 256  # of a walk, since a config may hold data, or itself
+DEEPEST, MOST_NAMES = 6, 256  # of a walk, since a config may hold data, or itself
 
 
 def is_omegaconf(value: Any) -> bool:
@@ -163,9 +163,9 @@ def _is_shown(holder: Any, name: Any) -> bool:
 
 
 def _has_settings(value: Any, depth: int) -> bool:
-    if depth >= _DEEPEST:
+    if depth >= DEEPEST:
         return False
-    return len(value) <= _MOST_NAMES if is_mapping(value) else _is_record(value)
+    return len(value) <= MOST_NAMES if is_mapping(value) else _is_record(value)
 
 
 def leaves(config: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -181,7 +181,7 @@ def as_dicts(config: Any, depth: int = 0) -> Any:
     """The config in plain containers, for people to read."""
     if type(config) in (bool, int, float, str):
         return config
-    if is_omegaconf(config) and is_sequence(config) and depth < _DEEPEST:
+    if is_omegaconf(config) and is_sequence(config) and depth < DEEPEST:
         return [as_dicts(value, depth + 1) for value in _entries(config).values()]
     if not _has_settings(config, depth):
         return config

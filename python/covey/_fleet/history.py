@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey._base import labels, report_command, wire
+from covey._base import labels, nested, report_command, wire
 from covey._base.report_command import File, Names
 from covey._search import lineage
 from covey._search.lineage import Copy, Values
@@ -125,7 +125,7 @@ def _has_seed(config: Mapping[str, Any]) -> bool:
 
 def _checked(history: History, configs: Configs | None) -> Configs:
     count = len(history.configs)
-    given = [{}] * count if configs is None else list(configs)
+    given = [{}] * count if configs is None else [nested.as_dicts(own) for own in configs]
     if len(given) != count or not all(isinstance(own, Mapping) for own in given):
         raise ValueError(f"configs must hold a dict for each of the {count} members")
     return given
@@ -134,7 +134,7 @@ def _checked(history: History, configs: Configs | None) -> Configs:
 def _settings(history: History, given: Configs) -> list[str]:
     varied = history._origins[0].keys() if history._origins else ()
     return [
-        json.dumps(labels.plain({**known, **own, **{key: known[key] for key in varied}}))
+        json.dumps(labels.settings({**known, **own, **{key: known[key] for key in varied}}))
         for known, own in zip(history.configs, given, strict=True)
     ]
 
