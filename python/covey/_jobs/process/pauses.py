@@ -4,9 +4,6 @@ A job that must pause runs on until it would train again. So the code after its 
 and a job that has done its last epoch returns.
 """
 
-import dis
-import itertools
-import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -16,89 +13,14 @@ from torch import distributed, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from covey._base.bytecode import instructions
 from covey._base.heap import instances_of
 from covey._base.torch_internals import nested_schedulers
+from covey._jobs.process.loops import Loop
 from covey._search.states import Parts
 from covey._search.step_hook import before_steps
 
-_JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
-_LOADS = ("LOAD_", "PRECALL", "GET_ITER", "BINARY_SUBSCR")
 _SCHEDULER = LRScheduler | ReduceLROnPlateau
 _HOW_TO_RESUME = "write `for epoch in range(job.resume(state), epochs)`"
-
-
-def _names_of(step: dis.Instruction) -> tuple[Any, ...]:
-    """From Python 3.13, one instruction may load or store two variables."""
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
-
-
-def _loop_that_starts_at(following: list[dis.Instruction]) -> int | None:
-    """The offset of the `for` loop whose range plainly starts at the value just computed."""
-    if following[0].opname.startswith("STORE_"):
-        name, later = _names_of(following[0])[0], following[1:]
-        following = list(itertools.dropwhile(lambda step: name not in _names_of(step), later))
-    header = list(itertools.takewhile(lambda step: step.opname != "FOR_ITER", following))
-    work = [step.opname for step in header if not step.opname.startswith(_LOADS)]
-    is_plain = len(work) == 1 and work[0].startswith("CALL") and len(header) < len(following)
-    return following[len(header)].offset if is_plain else None
-
-
-class _Loop:
-    """The loop of the function that called `resume`."""
-
-    def __init__(self, caller: types.FrameType) -> None:
-        self._code = caller.f_code  # and not the frame, which would keep its variables alive
-        following = [step for step in instructions(self._code) if step.offset > caller.f_lasti]
-        self.ignores_start = following[0].opname == "POP_TOP"
-        self._from_start = _loop_that_starts_at(following)
-
-    def _frame(self) -> types.FrameType | None:
-        frame: types.FrameType | None = sys._getframe()
-        while frame and frame.f_code is not self._code:
-            frame = frame.f_back
-        return frame
-
-    def counters(self) -> dict[int | None, int]:
-        """The variables of the `for` loops that the function is in, by the loops' offsets."""
-        if (frame := self._frame()) is None:
-            return {}
-        values: dict[int | None, Any] = {
-            loop.offset: frame.f_locals.get(_names_of(store)[0])
-            for loop, store in itertools.pairwise(instructions(self._code))
-            if loop.opname == "FOR_ITER" and store.opname.startswith("STORE_")
-            if loop.offset < frame.f_lasti < loop.argval
-        }
-        return {offset: value for offset, value in values.items() if type(value) is int}
-
-    def epoch(self) -> int | None:
-        """The variable of the loop that starts at what `resume` gave."""
-        return self.counters().get(self._from_start)
-
-    def before_next_pass(self, action: Callable[[], None]) -> None:
-        """Does nothing if the report comes from elsewhere, as from a trainer's callback."""
-        if (frame := self._frame()) is None:
-            return
-        report = frame.f_lasti
-        jumps = [each for each in instructions(self._code) if each.opcode in _JUMPS]
-        exits = [jump.offset for jump in jumps if jump.argval > report]
-        loop_end = max((jump.offset for jump in jumps if jump.argval <= report), default=0)
-        # These lines may yet leave the loop.
-        tests = {
-            line
-            for start, end, line in self._code.co_lines()
-            if any(start <= offset < end for offset in exits)
-        }
-
-        def on_event(frame: types.FrameType, event: str, _: Any) -> Any:
-            if frame.f_lasti > max(loop_end, report):
-                sys.settrace(None)  # which would slow down what follows the loop
-            elif event == "line" and frame.f_lasti <= report and frame.f_lineno not in tests:
-                action()
-            return on_event
-
-        frame.f_trace = on_event
-        sys.settrace(lambda *_: None)  # without which no frame's own function is called
 
 
 def has_several_ranks() -> bool:
@@ -144,7 +66,7 @@ class _Training:
 
 class Pausing:
     def __init__(self) -> None:
-        self._loop: _Loop | None = None
+        self._loop: Loop | None = None
         self._training: _Training | None = None
         self._parts: Parts | None = None
         self._resumes_at = 0
@@ -153,7 +75,7 @@ class Pausing:
         self._has_scored = False
 
     def note_resume(self, caller: types.FrameType, start: list[Any] | None) -> None:
-        self._loop, self._training, self.start = _Loop(caller), _Training(), start
+        self._loop, self._training, self.start = Loop(caller), _Training(), start
 
     def repetition(self, step: int | None) -> str | None:
         """Call it at each score. A job that began anew after each pause would never end."""
