@@ -104,12 +104,16 @@ static void gather_rows(float *to, const cpu_kernels *kernels, const node *input
     } while (index_next(index, &w.lines));
 }
 
-static void find_rows(int64_t *rows, const covey_feed *feed, int64_t position, int64_t count)
+/* Past the real ones, a padded batch repeats the last. */
+static void find_rows(int64_t *rows, const covey_feed *feed, int64_t position, int64_t real,
+                      int64_t count)
 {
     for (int64_t k = 0; k < count; k++)
         rows[k] = position + k;
     if (feed->shuffle)
-        covey_shuffle(rows, position, count, rows_in(feed, 0), feed->seed, feed->epoch);
+        covey_shuffle(rows, position, real, rows_in(feed, 0), feed->seed, feed->epoch);
+    for (int64_t k = max64(real, 1); k < count; k++)
+        rows[k] = rows[k - 1];
     for (int64_t k = 0; feed->rows && k < count; k++)
         rows[k] = feed->rows[rows[k]];
 }
@@ -127,10 +131,8 @@ void stage_batch(float *staged, const covey_plan *plan, const covey_feed *feed, 
             const int64_t taken = rows_taken(plan, input->n), first = min64(done, taken - 1);
             const int64_t position = feed->first + step * taken + first;
             const int64_t real = min64(count, taken - first);
-            if (position != known_position || real != known_count)
-                find_rows(rows, feed, position, real);
-            for (int64_t k = real; k < count; k++)
-                rows[k] = rows[real - 1];
+            if (position != known_position || real != known_count || real < count)
+                find_rows(rows, feed, position, real, count);
             known_position = position;
             known_count = real;
             gather_rows(staged + input->offset + done * input->n->place.strides[0],
