@@ -76,6 +76,22 @@ def test_later_jobs_and_calls_start_with_what_the_first_imported(install):
         assert executor.submit(work, 1).result() == expected[1]
 
 
+def test_an_import_after_long_work_stays_cold_so_that_no_job_repeats_that_work(install):
+    install(early="", late=ONLY_ONCE + "VALUE = os.environ.get('STYLE')")
+
+    def work(index):
+        is_warm = take("early")[0]
+        sys.modules["covey._jobs.warm.job_imports"]._EARLY_SECONDS = 0
+        with open("work", "a") as file:
+            file.write(str(index))
+        if index:
+            os.environ["STYLE"] = "dark"
+        return is_warm, take("late")
+
+    assert in_turn(work) == [(False, (False, None)), *[(True, (False, "dark"))] * 2]
+    assert Path("work").read_text() == "012"
+
+
 def test_once_a_job_has_built_an_optimizer_any_job_has_what_that_imports():
     covey.map(lambda _: bool(torch.optim.SGD([torch.ones(1)])), [0])
     assert covey.map(lambda _: "torch._dynamo" in sys.modules, [0]) == [True]

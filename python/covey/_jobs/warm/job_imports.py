@@ -12,6 +12,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
@@ -21,6 +22,9 @@ from covey._base.torch_internals import COMPILER
 from covey._jobs.warm import loading
 from covey._jobs.warm.changes import package_of, steering_lists
 from covey._jobs.warm.step import Mismatch, Step, tensor_defaults
+
+# A job that cannot use a warm import may have to start again, so later imports are never warm.
+_EARLY_SECONDS = 30
 
 
 class Lesson(NamedTuple):
@@ -66,6 +70,7 @@ class JobImports:
         self._lessons: list[Lesson] = []
         self._earlier: list[str] = []
         self._teaches = bool(imported.server)
+        self._work_began = time.monotonic()  # had its imports taken no time
 
     def intercept(self) -> None:
         loading.intercept(self._load)
@@ -148,14 +153,16 @@ class JobImports:
             return loading.load(spec)
         was_within = getattr(self._thread, "is_within", False)
         self._note(spec, is_outermost=not was_within)
-        self._thread.is_within = True
+        self._thread.is_within, start = True, time.monotonic()
         try:
             return loading.load(spec)
         finally:
             self._thread.is_within = was_within
+            self._work_began += 0 if was_within else time.monotonic() - start
 
     def _note(self, spec: ModuleSpec, is_outermost: bool) -> None:
-        if is_outermost and tensor_defaults() == self._defaults:
+        is_early = time.monotonic() - self._work_began < _EARLY_SECONDS
+        if is_outermost and is_early and tensor_defaults() == self._defaults:
             now, start = dict(os.environ), self._variables
             changed = {n: now.get(n) for n in now | start if now.get(n) != start.get(n)}
             with contextlib.suppress(OSError):  # the folder has been removed
