@@ -34,6 +34,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """Short, since a DataLoader hangs if its socket in there has a path of 108 bytes."""
+    return tmp_path_factory.mktemp("t")
+
+
 @pytest.fixture(autouse=True)
 def _jobs_are_isolated(request, monkeypatch):
     if request.path.parent.name in WITH_JOBS:

@@ -111,15 +111,14 @@ def test_a_data_sets_lists_reach_its_workers_and_return_as_lists():
             return self.samples[index]
 
     def load(folder):
-        # A tensor would come through a socket, for which this test's TMPDIR may be too long.
-        rows = next(iter(DataLoader(folder, 4, num_workers=1, collate_fn=list)))
+        names, labels = next(iter(DataLoader(folder, 4, num_workers=1)))
         texts = folder.parts["texts"][0]
-        return folder.samples is folder.imgs, type(texts) is list, rows, texts
+        return folder.samples is folder.imgs, type(texts) is list, [*names], labels.tolist(), texts
 
     folder = covey.share(Folder())
     assert type(folder.samples) is not list
     (found,) = covey.map(load, [folder])
-    assert found == (True, False, ROWS[:4], TEXTS)
+    assert found == (True, False, ["0.png", "1.png", "2.png", "3.png"], [0, 1, 2, 0], TEXTS)
     assert type(found[-1]) is list
     torch.save(folder.samples, file := io.BytesIO())
     assert b"covey" not in file.getvalue()
