@@ -46,6 +46,8 @@ def test_no_other_file_uses_a_private_name_of_pytorch():
     files = Path(covey.__file__).parent.rglob("*.py")
     found = {file: list(private_uses(file.read_text())) for file in files}
     assert found.pop(Path(torch_internals.__file__))
+    # That one is of Lightning's logger, and no tensor's.
+    found[Path(covey.__file__).with_name("lightning.py")].remove("logger._version")
     assert {file.name: uses for file, uses in found.items() if uses} == {}
 
 

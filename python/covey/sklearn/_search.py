@@ -28,7 +28,7 @@ from covey.sklearn._results import Scores, scorers_for
 from covey.sklearn._settings import VARIED, Recipe, RecipeMaker, Settings
 from covey.sklearn._training import Task, Trained, networks_for, seeded, train
 
-_Self = TypeVar("_Self", bound="Search")
+_Search = TypeVar("_Search", bound="Search")
 
 _DEFAULT_OPTIMIZER = functools.partial(torch.optim.AdamW, lr=3e-3)
 
@@ -67,7 +67,7 @@ class Search(BaseEstimator):  # type: ignore[misc]
     def get_params(self, deep: bool = True) -> Settings:
         return {**super().get_params(deep), **(self._settings if self._takes_settings() else {})}
 
-    def set_params(self: _Self, **params: Any) -> _Self:
+    def set_params(self: _Search, **params: Any) -> _Search:
         """Any name is taken, since only `fit` can tell whether something takes it."""
         own = self._get_param_names() if self._takes_settings() else params
         super().set_params(**{name: value for name, value in params.items() if name in own})
@@ -98,7 +98,7 @@ class Search(BaseEstimator):  # type: ignore[misc]
     def _default_score(self, X: Any, y: Any, **options: Any) -> float:
         raise NotImplementedError
 
-    def fit(self: _Self, X: Any, y: Any, groups: Any = None) -> _Self:
+    def fit(self: _Search, X: Any, y: Any, groups: Any = None) -> _Search:
         """Trains every configuration on every fold, and keeps the models of the best one.
 
         Args:
