@@ -111,7 +111,9 @@ def test_a_job_is_announced_as_done_only_once_that_is_recorded():
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
-    arguments = ["--dir=d", numbers(60), "--max-jobs=1", "--", "echo", "{i}"]
+    # The metrics alone exceed the limit, however often SQLite empties its log.
+    options = ["--dir=d", numbers(60), "--max-jobs=1", "--metric=long=x0+"]
+    arguments = [*options, "--", "printf", "x%010000d {i}", "0"]
     said = command("run", *arguments, status=1, preexec_fn=small_disk).stderr
     assert "cannot write" in said
     announced = {int(number) for number in re.findall(r"job (\d+) \S+ done", said)}

@@ -55,22 +55,25 @@ def rising(count):
 
 
 @pytest.mark.slow
+def test_asynchronous_members_that_do_not_fit_hardly_copy_and_the_user_is_told(caplog):
+    def train(_):
+        job = covey.job()
+        # In pairs, as two slots run them, but in a known order.
+        wait_until(lambda: all(row.status == "done" for row in job.board[: job.index // 2 * 2]))
+        for _ in range(6):  # a copy changes no score, so the order within a pair decides no rank
+            job.report({"score": job.index}, state={})
+
+    space = {"x": covey.choice([1])}
+    policy = covey.PBT(space, metric="score", mode="max")
+    results = covey.map(train, [{"x": 1}] * 8, policy=policy, max_jobs=2)
+    assert {copy.member for copy in results.lineage} <= {0, 1}
+    assert "room for only 2 of its 8 members" in caplog.text
+
+
+@pytest.mark.slow
 def test_eight_members_on_two_slots_make_every_copy(caplog):
     def train(config):
         return counting(config, epochs=6)
-
-    def in_pairs(config):  # as two slots run them, but in a known order
-        job = covey.job()
-        wait_until(lambda: all(row.status == "done" for row in job.board[: job.index // 2 * 2]))
-        return train(config)
-
-    alone = covey.map(in_pairs, rising(8), policy=pbt(synchronous=False), max_jobs=2, seed=0)
-    # Each member is better than those that have finished, so only the first two ever copy.
-    assert {copy.member for copy in alone.lineage} <= {0, 1}
-    assert len(alone.lineage) <= 6
-    assert "room for only 2 of its 8 members" in caplog.text
-    caplog.clear()
-    os.unlink("notes")
 
     results = covey.map(train, rising(8), policy=pbt(), max_jobs=2, seed=0, dir="d")
     copies = collections.Counter(copy.step for copy in results.lineage)
