@@ -106,6 +106,23 @@ def test_pbt_copies_weights_between_nodes(backend, meet):
     assert results[0][1] != 1
 
 
+def test_synchronous_members_that_take_turns_on_nodes_end_as_they_do_at_home(backend):
+    def work(config):
+        job, model = covey.job(), torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        for _ in range(job.resume({"model": model}), 3):
+            model.weight.data += config["x"]
+            job.report({"score": model.weight.item()}, state={"model": model})
+        return model.weight.item()
+
+    policy = covey.PBT({"x": covey.uniform(0, 9)}, metric="score", mode="max", synchronous=True)
+    items = covey.grid(x=[1.0, 6.0, 3.0, 2.0, 5.0, 4.0])
+    away = covey.map(work, items, policy=policy, seed=0, backend=backend)  # which has 4 slots
+    home = covey.map(work, items, policy=policy, seed=0, max_jobs=6)
+    assert {1, 2} <= {copy.step for copy in away.lineage}
+    assert (away, away.reports, away.configs) == (home, home.reports, home.configs)
+
+
 def test_retries_asha_a_limit_and_a_cancellation_reach_the_nodes(backend):
     def work(score):
         job = covey.job()
