@@ -24,7 +24,7 @@ from parity import (
     sgd,
     state_of,
 )
-from simulated_card import SimulatedCard, SimulatedLane, deal
+from simulated_card import SimulatedCard, SimulatedGraph, SimulatedLane, deal
 from step_parity import assert_step_parity, eager_steps
 
 SHORT = ((1, 1e-3, 1e-2), (6, 2e-3, 1e-2))
@@ -351,11 +351,14 @@ def test_a_step_whose_branch_goes_another_way_changes_nothing():
     assert_step_parity(guarded_step, build, sgd, (x, y), engine="graphs")
 
 
+def branching(model, batch):
+    return model(batch[0] if batch[0][0, 0] < 1 else -batch[0]), batch[1]
+
+
 def test_a_branch_before_the_update_skips_it():
     x, y = labelled(160)
     x[::8, 0], x[72, 0] = 0, 2
-    forward = lambda model, b: (model(b[0] if b[0][0, 0] < 1 else -b[0]), b[1])  # noqa: E731
-    assert_parity(perceptron, (x, y), optimizer=adam, engine="graphs", forward=forward, members=2)
+    assert_parity(perceptron, (x, y), optimizer=adam, engine="graphs", forward=branching, members=2)
 
 
 def test_python_that_cannot_be_frozen_is_refused():
@@ -442,6 +445,47 @@ def test_ctrl_c_leaves_whole_steps(card, monkeypatch, during):
         expected.fit((x[: 2 * steps], y[: 2 * steps]), batch_size=2, shuffle=False)
     found = list(map(state_of, models, optimizers))
     torch.testing.assert_close(found, list(map(state_of, *twins)), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("forward", "turns_at", "fault", "expected"),
+    [
+        (None, 0, KeyboardInterrupt, [12, 12]),
+        (None, 0, ValueError, [7, 6]),
+        (branching, 11, ValueError, [7, 6]),
+        (branching, 6, ValueError, [6, 6]),
+    ],
+)
+def test_steps_before_a_failed_replay_are_counted(monkeypatch, forward, turns_at, fault, expected):
+    def fleet_on(engine):
+        models = make_fleet(members=2)[1]
+        optimizers = list(map(adam, models))
+        schedulers = [optim.lr_scheduler.ExponentialLR(own, 0.9) for own in optimizers]
+        options = {"schedulers": schedulers, "schedule": "step", "forward": forward}
+        fleet = covey.Fleet(models, optimizers, nn.CrossEntropyLoss(), engine=engine, **options)
+        fleet.step(x[:2], y[:2])
+        return fleet, models, optimizers
+
+    def failing(graph, real=SimulatedGraph.replay):
+        if next(replays) == 13:
+            if fault is ValueError:
+                raise RuntimeError("launch failed")
+            signal.raise_signal(signal.SIGINT)
+        real(graph)
+
+    (x, y), replays = labelled(24), itertools.count()
+    x[::2, 0] = 0
+    x[2 * turns_at, 0] = 2
+    (fleet, *found), (plain, *twins) = fleet_on("graphs"), fleet_on("loop")
+    monkeypatch.setattr(SimulatedGraph, "replay", failing)
+    with pytest.raises(fault, match="launch failed" if fault is ValueError else None):
+        fleet.fit((x, y), batch_size=2, shuffle=False)
+    assert [member.steps - 1 for member in fleet._members] == expected
+    for n, steps in enumerate(expected):
+        plain[n : n + 1].fit((x[: 2 * steps], y[: 2 * steps]), batch_size=2, shuffle=False)
+        assert found[1][n].param_groups[0]["lr"] == twins[1][n].param_groups[0]["lr"]
+    found, twins = list(map(state_of, *found)), list(map(state_of, *twins))
+    torch.testing.assert_close(found, twins, rtol=2e-4, atol=2e-5)
 
 
 def test_a_failed_check_keeps_indices_in_range(monkeypatch):

@@ -1,7 +1,7 @@
 """Queues a few steps of all members on one device."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -77,13 +77,14 @@ class Chunk:
         for run in runs:
             groups.setdefault(run.task.key, []).append(run)
         self.groups = list(groups.values())
+        self._runs, self._replays = list(itertools.chain(*self.groups)), 0
         self.results = [
             empty_results(group[0].task.tape, steps, len(group), self.device)
             for group in self.groups
         ]
 
     def queue(self) -> None:
-        runs, start, steps = list(itertools.chain(*self.groups)), self._start, self.steps
+        runs, start, steps = self._runs, self._start, self.steps
         launches = [
             (run.program.lane.select, run.program.graph, run.seeds(start, steps)) for run in runs
         ]
@@ -96,8 +97,17 @@ class Chunk:
                     if seeds:
                         graph.seed(seeds[step])
                     graph.replay()
+                    self._replays += 1
             for group, results in zip(self.groups, self.results, strict=True):
                 for row, run in enumerate(group):
                     run.program.lane.select()
                     for kept, result in zip(results, run.program.results, strict=True):
                         kept[:, row].copy_(result[:steps])
+
+    def taken(self) -> Iterator[tuple[TapeTask, int]]:
+        """Each task's steps, after `queue` has failed. It may wait for the device."""
+        for position, run in enumerate(self._runs):
+            steps = len(range(position, self._replays, len(self._runs)))
+            if steps and run.task.tape.has_checks:
+                steps = int(run.program.results[-1][:steps].sum())
+            yield run.task, steps

@@ -175,7 +175,7 @@ class Graphs(TapeEngine):
                 steps = min(steps, 1 + start // 2) if has_checks else steps
                 with blaming([run.task.member for run in going], going[0].task.block):
                     chunk = Chunk(going, start, steps, transfers)
-                    chunk.queue()
+                    self._queue(chunk)
                 queued.append(chunk)
                 for run in (run for run in going if not run.task.tape.has_checks):
                     self._count(run.task, steps)
@@ -186,6 +186,14 @@ class Graphs(TapeEngine):
         finally:
             while queued:
                 self._deliver(queued.popleft(), transfers, receive, has_checks)
+
+    def _queue(self, chunk: Chunk) -> None:
+        try:
+            chunk.queue()
+        except BaseException:  # the replays before the failure have changed their members
+            for task, steps in chunk.taken():
+                self._count(task, steps)
+            raise
 
     def _count(self, task: TapeTask, steps: int) -> None:
         task.done += steps
