@@ -6,7 +6,7 @@ add_library(keeper_objects OBJECT ${shared_sources} ../base/affinity.c ../base/e
 target_include_directories(keeper_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(keeper_objects PUBLIC m ${CMAKE_DL_LIBS})
 
-add_library(covey_jobs MODULE cores.c segment.c ../fleet/spread.c)
+add_library(covey_jobs MODULE cache_folder.c cores.c segment.c ../fleet/spread.c)
 target_link_libraries(covey_jobs PRIVATE keeper_objects)
 # Its copy of the error message must not be confused with libcovey's.
 target_link_options(covey_jobs PRIVATE "LINKER:-Bsymbolic")

@@ -28,6 +28,8 @@ COVEY_API bool covey_segment_holds(int fd, int64_t offset, const void *data, int
 
 /* If OpenMP has bound this thread, writes the cores that it had before, and gives their count. */
 COVEY_API int covey_list_cores(int *ids, int capacity);
+/* As base/cache_folder.h finds it. */
+COVEY_API bool covey_cache_folder(char *path, size_t size);
 
 /* ---- The Python server and its keepers, which fork through Python so that it stays sound ---- */
 

@@ -62,6 +62,7 @@ lib = load(
         "board_rank": (c_int, c_void_p, c_void_p, c_void_p, c_void_p),
         "copy_spans": (None, c_void_p, c_void_p, c_void_p, c_int64),
         "list_cores": (c_int, POINTER(c_int), c_int),
+        "cache_folder": (c_bool, c_char_p, c_size_t),
         "shortage_in": (c_int, c_char_p, c_size_t),
         "spread": (c_int, POINTER(c_int), POINTER(Load), c_int, POINTER(Capacity), c_int),
         "server_next": (c_int64, POINTER(c_int), c_char_p, c_int64, c_int, c_int, c_int, c_bool),

@@ -1,6 +1,7 @@
 """The times of a race on a GPU, kept on disk so that later runs need no race and choose alike."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import json
@@ -11,13 +12,13 @@ from typing import Any
 
 import torch
 
+from covey._base import libprivate
 from covey._base.files import replacing
 from covey._base.libcovey import built_file
 from covey._engines.route import ENGINES
 
 _KEPT_FILES = 2048
-# As the C library finds the folder for its kernels.
-_ROOTS = (("COVEY_CACHE_DIR", ""), ("XDG_CACHE_HOME", "covey"), ("HOME", ".cache/covey"))
+_LONGEST_PATH = 4096
 
 
 @functools.cache
@@ -29,8 +30,10 @@ def _versions() -> tuple[Any, ...]:
 
 def _path(key: tuple[Any, ...]) -> Path | None:
     name = hashlib.sha256(repr((key, _versions())).encode()).hexdigest()[:32]
-    roots = (Path(root, part) for var, part in _ROOTS if (root := os.environ.get(var)))
-    return next((root / "races" / f"{name}.json" for root in roots), None)
+    folder = ctypes.create_string_buffer(_LONGEST_PATH)
+    if not libprivate.lib.covey_cache_folder(folder, len(folder)):
+        return None
+    return Path(os.fsdecode(folder.value), "races", f"{name}.json")
 
 
 class Times:

@@ -1,5 +1,6 @@
 #include "gpu/runtime/cache.h"
 
+#include "base/cache_folder.h"
 #include "base/digest.h"
 
 #include <dirent.h>
@@ -27,18 +28,12 @@ typedef struct header {
 
 static bool find_path(char *path, const char *subfolder, const char *const *key)
 {
-    static const char *const roots[][2] = {
-        {"COVEY_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/covey"}, {"HOME", "/.cache/covey"}};
+    char folder[PATH_MAX];
     uint64_t name = 0;
     for (; *key; key++)
         name = digest_text(name, *key);
-    for (size_t i = 0; i < sizeof roots / sizeof *roots; i++) {
-        const char *root = getenv(roots[i][0]);
-        if (root && *root)
-            return snprintf(path, PATH_MAX, "%s%s/%s/%016" PRIx64, root, roots[i][1], subfolder,
-                            name) < PATH_MAX;
-    }
-    return false;
+    return find_cache_folder(folder, sizeof folder) &&
+           snprintf(path, PATH_MAX, "%s/%s/%016" PRIx64, folder, subfolder, name) < PATH_MAX;
 }
 
 static bool holds_key(FILE *file, const char *const *key)

@@ -1,5 +1,4 @@
-/* Files that are kept between processes and can be made again: compiled kernels, and verdicts. They
- * lie in COVEY_CACHE_DIR, or else in covey under XDG_CACHE_HOME or ~/.cache. */
+/* Files that are kept between processes and can be made again: compiled kernels, and verdicts. */
 #pragma once
 
 #include "base/error.h"
