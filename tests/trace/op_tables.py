@@ -329,6 +329,12 @@ FUNCTIONS = {
     "gather": lambda x: x.gather(1, (x[:, :3, :5] > 0).long() * 3),
     "index_select": lambda x: x.index_select(2, torch.tensor([5, 0, 0, 2])),
     "indexing": lambda x: x[:, [0, -1, 0]] + x[torch.arange(len(x)), x[..., 0].argmax(1)][:, None],
+    "indexing in rows": lambda x: (
+        x[torch.arange(len(x))[:, None], (x[:, 0, :4] > 0) * 2 - 1]
+        + x.transpose(0, 1)[x[..., 0].argmin(1), torch.arange(len(x))][:, None]
+        + x[torch.arange(len(x))[:, None], torch.tensor([3, -1, 0, 0])]
+        + x[torch.arange(len(x)).flip(0), x[..., 1].argmax(1)][:, None]
+    ),
     "indexing apart": lambda x: x[torch.arange(len(x))[:, None], :, torch.tensor([[1, -2]])],
     "triangles": lambda x: x.tril(1) + x.triu() + x.clone().tril_(-1),
     "diagonal": lambda x: x.diagonal(1, 1, 2)[:, :3] * x.diagonal(-1, 1, 2) + x.diagonal(3, 2, 1),

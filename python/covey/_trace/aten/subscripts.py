@@ -57,6 +57,10 @@ class _Table(NamedTuple):
     order: list[int]  # of the tensor's axes, before the merge
 
 
+def _from_the_start(index: Value, size: int) -> Value:
+    return index.graph.where(index < 0, index + size, index)
+
+
 def _table(call: Call, x: Value, indices: Sequence[Value | None]) -> _Table:
     by_axis: list[Value | None] = []
     for index, given in zip(indices, call.given[1], strict=True):
@@ -64,7 +68,7 @@ def _table(call: Call, x: Value, indices: Sequence[Value | None]) -> _Table:
             by_axis += _true_coordinates(index, int(given.count_nonzero()))
         elif index:
             size = x.shape[len(by_axis)]
-            by_axis.append(checked(call.graph.where(index < 0, index + size, index), size))
+            by_axis.append(checked(_from_the_start(index, size), size))
         else:
             by_axis.append(None)
     named = {axis: index for axis, index in enumerate(by_axis) if index}
@@ -80,8 +84,34 @@ def _table(call: Call, x: Value, indices: Sequence[Value | None]) -> _Table:
     return _Table(x, first, flat, order)
 
 
+def _counts_rows(index: Value, size: int, rank: int) -> bool:
+    """Whether it is `arange(size)`, along the first of so many axes."""
+    builder, *arguments = index.source
+    literal = index.graph.literals.get(arguments[0]) if builder == "expand" else None
+    if not isinstance(literal, Tensor) or index.shape != (size, *[1] * (rank - 1)):
+        return False
+    return literal.flatten().tolist() == list(range(size))
+
+
+def _pick_in_rows(call: Call, x: Value, indices: Sequence[Value | None]) -> Value | None:
+    """`x[arange(n), y]` and `x[y, arange(n)]` gather within each row. Rows that stay apart need no
+    table of all entries, and can be padded."""
+    if len(indices) != 2 or not (indices[0] and indices[1]) or any(map(_is_mask, call.given[1])):
+        return None
+    shape = torch.broadcast_shapes(indices[0].shape, indices[1].shape)
+    for axis, rows, picks in ((0, indices[0], indices[1]), (1, indices[1], indices[0])):
+        if _counts_rows(rows, x.shape[axis], len(shape)):
+            x = x.permute([axis, 1 - axis, *range(2, len(x.shape))])
+            each = shape[0], math.prod(shape[1:]), *(1 for _ in x.shape[2:])
+            picks = _from_the_start(picks, x.shape[1]).expand(shape).reshape(each)
+            return call.graph.call("gather", x, picks, 1).reshape(call.shape)
+    return None
+
+
 @translates("index", Kind.LOOKUP)
 def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    if picked := _pick_in_rows(call, x, indices):
+        return picked
     table = _table(call, x, indices)
     return table.entries.take(table.axis, table.indices).reshape(call.shape)
 
