@@ -5,7 +5,7 @@
 #include "graph/ops/recurrent_scan.h"
 #include "graph/ops/row_mask.h"
 #include "graph/relisting.h"
-#include "plan/spare_rows.h"
+#include "plan/spare_draws.h"
 
 #include <string.h>
 
@@ -33,6 +33,19 @@ static bool fits_the_ends(const schedule *s, const padded_graph *p)
             return false;
     }
     return true;
+}
+
+static bool can_pad(const schedule *s, const padded_graph *p)
+{
+    const covey_value *assigned = s->results + s->result_count - s->graph->state_count;
+    const covey_value *gradients = assigned - s->graph->state_count;
+    for (covey_value id = 1; id < p->count; id++) {
+        const node *n = node_of(s->graph, id);
+        if (n->is_parameter)
+            p->is_fatal[gradients[n->attr.index]] = p->is_fatal[assigned[n->attr.index]] = true;
+    }
+    find_fatal_values(p);
+    return fits_the_ends(s, p) && !draws_may_spoil_rows(p) && !may_recover_from_infinity(p);
 }
 
 /* Spare rows repeat the last real one, as they do in an input. Both count all the rows so far. */
@@ -154,11 +167,16 @@ void pad_batch(schedule *s, const bool *needed)
 {
     covey_graph *graph = s->graph;
     batch_axis *axes = graph_allocate(graph, (size_t)graph->count, sizeof *axes);
-    const padded_graph p = {graph,         axes, needed, graph->count, rows_of_batch(graph),
-                            s->padded_rows};
-    if (!axes || !p.rows || p.rows > p.padded_rows ||
-        !find_batch_axes(axes, graph, needed, p.rows) || !fits_the_ends(s, &p) ||
-        rows_read_drawn_statistics(&p)) {
+    bool *is_fatal = graph_allocate(graph, (size_t)graph->count, sizeof *is_fatal);
+    const padded_graph p = {.graph = graph,
+                            .axes = axes,
+                            .needed = needed,
+                            .is_fatal = is_fatal,
+                            .count = graph->count,
+                            .rows = rows_of_batch(graph),
+                            .padded_rows = s->padded_rows};
+    if (!axes || !is_fatal || !p.rows || p.rows > p.padded_rows ||
+        !find_batch_axes(axes, graph, needed, p.rows) || !can_pad(s, &p)) {
         s->padded_rows = 0;
         return;
     }

@@ -21,27 +21,6 @@ typedef struct masking {
     row_notes *notes;
 } masking;
 
-bool rows_read_drawn_statistics(const padded_graph *p)
-{
-    /* By node: whether it follows from draws for each row. One without rows is their statistic. */
-    bool *is_drawn = graph_allocate(p->graph, (size_t)p->count, sizeof *is_drawn);
-    for (covey_value id = 1; id < p->count && is_drawn; id++) {
-        const node *n = node_of(p->graph, id);
-        if (!p->needed[id] || n->is_gradient)
-            continue;
-        const bool draws =
-            n->op == &op_uniform || (n->op == &op_attention && n->inputs[ATTENTION_DRAW]);
-        is_drawn[id] = draws && has_rows(p->axes, id);
-        for (int i = 0; i < n->input_count; i++) {
-            const covey_value x = n->inputs[i];
-            if (is_drawn[x] && !has_rows(p->axes, x) && has_rows(p->axes, id))
-                return true;
-            is_drawn[id] |= is_drawn[x];
-        }
-    }
-    return false;
-}
-
 /* Of two factors with rows, a gradient has the longer history. */
 static int gradient_factor(const masking *m, const node *n)
 {
@@ -68,22 +47,33 @@ static bool scales_first_operand(const node *n)
            (o->layout == LAYOUT_POOL && o != &op_max_pool);
 }
 
-/* Whether operand i is a carrier. A row of n is zero if that row of all its carriers is. */
-static bool is_carrier(const masking *m, const node *n, int i)
+static bool is_product(const op *o)
+{
+    return o == &op_matmul || o == &op_conv_weight_gradient || o == &elementwise_ops[COVEY_MUL] ||
+           o == &elementwise_ops[FUNCTION_MUL_ADD];
+}
+
+static bool is_linear_in(const node *n, int i)
 {
     const op *o = n->op;
-    if (o == &op_cat || o == &elementwise_ops[COVEY_ADD] || o == &elementwise_ops[COVEY_SUB])
+    if (o == &op_cat || o == &elementwise_ops[COVEY_ADD] || o == &elementwise_ops[COVEY_SUB] ||
+        is_product(o))
         return true;
-    if (o == &op_matmul || o == &op_conv_weight_gradient || o == &elementwise_ops[COVEY_MUL] ||
-        o == &elementwise_ops[FUNCTION_MUL_ADD])
-        return i == 2 || i == gradient_factor(m, n);
     if (o == &elementwise_ops[FUNCTION_WHERE])
         return i > 0;
     if (o == &op_attention_gradient)
         return i == ATTENTION_OUTPUT_GRADIENT;
     if (o == &op_scan_gradient)
         return i >= UNSCAN_FROM_OUTPUTS && n->inputs[i];
-    return i == 0 && scales_first_operand(n) && !picks_rows(m->p->axes, n);
+    return i == 0 && scales_first_operand(n);
+}
+
+/* Whether operand i is a carrier. A row of n is zero if that row of all its carriers is. */
+static bool is_carrier(const masking *m, const node *n, int i)
+{
+    if (is_product(n->op))
+        return i == 2 || i == gradient_factor(m, n);
+    return is_linear_in(n, i) && !picks_rows(m->p->axes, n);
 }
 
 static bool is_all_zeros(const covey_graph *graph, const node *n)
@@ -108,15 +98,43 @@ static bool is_linear(const masking *m, const node *n)
     return has_carrier && has_rows(m->p->axes, n->id);
 }
 
-static bool multiplies_over_rows(const masking *m, const node *n)
+static bool multiplies_over_rows(const padded_graph *p, const node *n)
 {
-    return sums_rows(m->p, n) && (n->op == &op_matmul || n->op == &op_conv_weight_gradient ||
-                                  n->op == &op_gather_gradient);
+    return sums_rows(p, n) && (n->op == &op_matmul || n->op == &op_conv_weight_gradient ||
+                               n->op == &op_gather_gradient);
 }
 
 static bool reduces_rows(const masking *m, const node *n)
 {
     return sums_rows(m->p, n) && n->op->kind == KIND_REDUCTION;
+}
+
+void find_fatal_values(const padded_graph *p)
+{
+    /* By node: whether it follows from a sum of gradients over the batch. */
+    bool *follows = graph_allocate(p->graph, (size_t)p->count, sizeof *follows);
+    for (covey_value id = 1; id < p->count && follows; id++) {
+        const node *n = node_of(p->graph, id);
+        follows[id] = n->is_gradient && sums_rows(p, n);
+        for (int i = 0; i < n->input_count; i++)
+            follows[id] |= follows[n->inputs[i]];
+    }
+    for (covey_value id = p->count - 1; id > 0 && follows; id--) {
+        const node *n = node_of(p->graph, id);
+        const bool tests_it = n->op == &elementwise_ops[FUNCTION_WHERE] && follows[n->inputs[0]];
+        for (int i = 0; i < n->input_count && p->is_fatal[id] && !tests_it; i++)
+            p->is_fatal[n->inputs[i]] |= is_linear_in(n, i);
+    }
+}
+
+bool may_recover_from_infinity(const padded_graph *p)
+{
+    for (covey_value id = 1; id < p->count; id++) {
+        const node *n = node_of(p->graph, id);
+        if (p->needed[id] && n->is_gradient && multiplies_over_rows(p, n) && !p->is_fatal[id])
+            return true;
+    }
+    return false;
 }
 
 /* Whether its masks move on to its carriers. They stop at the forward pass, to stay few. */
@@ -128,7 +146,7 @@ static bool passes_masks_back(const masking *m, const node *n)
 
 static void tell_operands(const masking *m, const node *n)
 {
-    const bool wants_zeros = multiplies_over_rows(m, n) || passes_masks_back(m, n);
+    const bool wants_zeros = multiplies_over_rows(m->p, n) || passes_masks_back(m, n);
     const bool allows_zeros =
         wants_zeros || reduces_rows(m, n) || (!m->notes[n->id].needs_twins && is_linear(m, n));
     for (int i = 0; i < n->input_count; i++) {
@@ -171,8 +189,16 @@ static void mask_operands(const masking *m, node *n)
         n->inputs[0] = masked(m, n->inputs[0], reduction_identity(n->attr.function));
         return;
     }
+    /* Zeros that have met another factor are NaN where that was infinite. */
+    const bool trusts_zeros = n->is_gradient && m->p->is_fatal[n->id];
+    if (!trusts_zeros && (multiplies_over_rows(m->p, n) || reduces_rows(m, n))) {
+        for (int i = 0; i < (is_product(n->op) ? 2 : 1); i++)
+            if (has_rows(m->p->axes, n->inputs[i]))
+                n->inputs[i] = masked(m, n->inputs[i], 0);
+        return;
+    }
     /* A composite op has no value to mask, so its result is zero only if the op made it so. */
-    const bool must_be_zero = multiplies_over_rows(m, n) || reduces_rows(m, n) ||
+    const bool must_be_zero = multiplies_over_rows(m->p, n) || reduces_rows(m, n) ||
                               (passes_masks_back(m, n) && n->op != &op_result);
     bool is_zero_already = is_linear(m, n);
     /* Which operands are carriers depends on the others, so none may change meanwhile. */

@@ -133,18 +133,37 @@ static covey_value dropped_after_centring(covey_graph *graph, covey_value x)
     return dropped(graph, SUB(x, covey_reduce(graph, COVEY_MEAN, x, 1)));
 }
 
+/* Dropout may empty a spare row, and none of the real ones. */
+static covey_value dropped_over_its_norm(covey_graph *graph, covey_value x)
+{
+    return over_its_norm(graph, covey_dropout(graph, x, NUMBER(0.125)));
+}
+
+static covey_value dropped_over_a_guarded_norm(covey_graph *graph, covey_value x)
+{
+    x = dropped(graph, x);
+    return DIV(x, UNARY(COVEY_SQRT, ADD(SUM(MUL(x, x), 2), NUMBER(0.01))));
+}
+
 static void rows_that_meet_are_masked_or_left_unpadded(void **state)
 {
     (void)state;
     static const struct {
         covey_value (*of)(covey_graph *graph, covey_value x);
         bool can_pad;
-    } formulas[] = {{over_its_norm, true},         {batch_maximum, true},
-                    {batch_product, true},         {covariance, true},
-                    {similarities, false},         {reversed, false},
-                    {turned_dropout, false},       {rows_picked, true},
-                    {below_a_drawn_peak, false},   {normalised_after_dropout, false},
-                    {dropped_after_centring, true}};
+    } formulas[] = {{over_its_norm, true},
+                    {batch_maximum, true},
+                    {batch_product, true},
+                    {covariance, true},
+                    {similarities, false},
+                    {reversed, false},
+                    {turned_dropout, false},
+                    {rows_picked, true},
+                    {below_a_drawn_peak, false},
+                    {normalised_after_dropout, false},
+                    {dropped_after_centring, true},
+                    {dropped_over_its_norm, false},
+                    {dropped_over_a_guarded_norm, true}};
     for (int i = 0; i < COUNT(formulas); i++) {
         model m;
         seed_numbers(1);
@@ -184,13 +203,45 @@ static void a_buffer_may_have_rows_unless_it_keeps_them(void **state)
     }
 }
 
+/* The last row is infinite. Each formula takes that in a sum over the batch, and then bounds it. */
+static void a_finite_result_stays_finite(void **state)
+{
+    (void)state;
+    enum { PRODUCT, BIAS_GRADIENT, WEIGHT_GRADIENT, KINDS };
+    for (int kind = 0; kind < KINDS; kind++) {
+        model m;
+        seed_numbers(1);
+        model_open(&m);
+        covey_graph *graph = m.graph;
+        const covey_value last = EQUAL(positions(graph, &SHAPE(5, 3), 0), NUMBER(4));
+        const covey_value x = WHERE(last, NUMBER(INFINITY), model_input(&m, SHAPE(5, 3), 0.5F, 1));
+        const covey_value weight = model_state(&m, SHAPE(3, 3), true, 0.5F, 1);
+        const covey_value bias = model_state(&m, SHAPE(3), true, 0.5F, 1);
+        covey_value sum = covey_matmul(graph, transposed(graph, x), x, COVEY_NONE);
+        if (kind != PRODUCT) {
+            const covey_value y = SUM(UNARY(COVEY_EXP, covey_linear(graph, x, weight, bias)), 3);
+            const covey_value *wrt = kind == BIAS_GRADIENT ? &bias : &weight;
+            covey_gradients(
+                graph, &sum,
+                (covey_gradient_options){.of = &y, .count = 1, .wrt = wrt, .wrt_count = 1});
+        }
+        m.output = covey_detach(graph, BINARY(COVEY_MINIMUM, sum, NUMBER(2)));
+        m.loss = SUM(MUL(m.output, weight), 3);
+        bool is_padded;
+        assert_true(padding_difference(&m, 8, 1, &is_padded) == 0);
+        assert_int_equal(is_padded, kind != WEIGHT_GRADIENT);
+        model_close(&m);
+    }
+}
+
 int main(int count, char **arguments)
 {
-    struct CMUnitTest tests[MAX_CASES + 3] = {
+    struct CMUnitTest tests[MAX_CASES + 4] = {
         cmocka_unit_test(a_network_reads_only_its_own_rows),
         cmocka_unit_test(rows_that_meet_are_masked_or_left_unpadded),
+        cmocka_unit_test(a_finite_result_stays_finite),
         cmocka_unit_test(a_buffer_may_have_rows_unless_it_keeps_them)};
-    size_t used = 3;
+    size_t used = 4;
     for (const test_case *c = test_cases; c < test_cases + test_case_count; c++)
         if (c->smoothness != LARGE)
             tests[used++] =
