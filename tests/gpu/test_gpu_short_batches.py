@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+import covey
 from covey._base.libcovey import lib
-from covey._data.blocks import size_to_pad_to
+from covey._data.blocks import Streak, size_to_pad_to
 from marks import slow
+from own_steps import plain_step
 from parity import labelled, make_fleet, perceptron, sgd, step_alone
 from plans import plan_of
 from workloads import WORKLOADS
@@ -69,18 +71,75 @@ def test_it_loads_nothing_and_takes_pytorchs_step(build, double):
     assert ("a CUDA graph" if build is normalised_images else "one CUDA kernel") in fleet.explain()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dataset", "loader"])
-def test_a_dataset_and_a_loader_are_padded_too(kind, double):
-    fleet, _, _ = make_fleet(perceptron, 1, devices="cuda:0")
-    data = labelled(21)
-    fleet.step(*(column[:8] for column in data))
-    loaded = double.controls.modules_loaded
-    if kind == "dataset":
-        fleet.fit(Rows(*data), batch_size=8)
+def fit_on(source):
+    return lambda fleet, data: fleet.fit(source(data))
+
+
+def batches_of(data):
+    return list(zip(*(column.split(8) for column in data), strict=True))
+
+
+def fit_in_two_calls(fleet, data):
+    fleet.fit(batches_of(data), steps=2)
+    fleet.fit(batches_of(data), steps=1)  # another list, which is read up to there again
+
+
+FEEDS = {
+    "dataset": lambda fleet, data: fleet.fit(Rows(*data), batch_size=8, shuffle=False),
+    "loader": fit_on(lambda data: DataLoader(TensorDataset(*data), 8)),
+    "list": fit_on(batches_of),
+    "iterator": fit_on(lambda data: iter(batches_of(data))),
+    "two calls": fit_in_two_calls,
+    "step": lambda fleet, data: [fleet.step(*batch) for batch in batches_of(data)],
+}
+
+
+def assert_loads_nothing(double, train, loss=None, **options):
+    """Over two epochs, since `step` takes another way once it knows a kind of batch."""
+    if "step" in options:
+        model = perceptron()
+        fleet = covey.Fleet([model], [sgd(model)], engine="native", devices="cuda:0", **options)
     else:
-        fleet.fit(DataLoader(TensorDataset(*data), 8))
+        fleet, (model,), _ = make_fleet(perceptron, 1, loss=loss, devices="cuda:0")
+    twin, data = copy.deepcopy(model), labelled(21)
+    optimizer, batches = sgd(twin), batches_of(data)
+    fleet.step(*batches[0])
+    loaded = double.controls.modules_loaded
+    train(fleet, data)
+    train(fleet, data)
     assert double.controls.modules_loaded == loaded > 0
+    for batch in (batches[0], *batches, *batches):
+        step_alone(twin, optimizer, batch, loss)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feed", FEEDS)
+def test_however_it_is_fed_it_loads_nothing(feed, double):
+    assert_loads_nothing(double, FEEDS[feed])
+
+
+@pytest.mark.slow
+def test_a_step_of_ones_own_is_padded(double):
+    assert_loads_nothing(double, FEEDS["loader"], step=plain_step)
+
+
+@pytest.mark.slow
+def test_a_pick_from_each_row_is_padded(double):
+    def loss(output, y):
+        return -output.log_softmax(1)[torch.arange(len(y)), y].mean()
+
+    assert_loads_nothing(double, FEEDS["list"], loss)
+
+
+@pytest.mark.slow
+def test_steps_that_stay_short_get_kernels_of_their_own(double):
+    fleet, _, _ = make_fleet(perceptron, 1, devices="cuda:0")
+    loaded = []
+    for rows in (8, 8, 5, 5):
+        fleet.step(*labelled(rows))
+        loaded.append(double.controls.modules_loaded)
+    assert loaded[0] == loaded[2] < loaded[3]
 
 
 @pytest.mark.slow
@@ -93,24 +152,40 @@ def test_scores_and_predictions_are_of_the_real_rows(double):
     torch.testing.assert_close(fleet.predict(x, batch_size=8)[0], expected)
 
 
-def test_a_loader_may_lack_what_pytorchs_has():
-    class Own(DataLoader):
-        def __init__(self):
-            pass
+def test_a_short_batch_is_one_that_follows_some_full_ones():
+    def padded(*sizes):
+        return list(map(Streak().add, sizes))
 
-        def __len__(self):
-            return 2
-
-        def __iter__(self):
-            return iter([labelled(8), labelled(5)])
-
-    fleet, (model,), _ = make_fleet(perceptron, 1, devices="cpu")
-    before = copy.deepcopy(model)
-    fleet.fit(Own())
-    assert not torch.equal(next(model.parameters()), next(before.parameters()))
+    assert padded(8, 8, 5, 8, 8, 5, 5) == [0, 0, 8, 0, 0, 8, 0]
+    assert not any(padded(9, 8, 7, 6) + padded(64, 64, 2) + padded(8, 8, 0) + padded(8, 8, 9))
 
 
 def test_only_a_last_batch_is_padded_and_only_for_little_work():
     assert size_to_pad_to(32, 64, 60_000) == 64
     assert size_to_pad_to(64, 64, 60_000) == size_to_pad_to(20, 64, 60_000) == 0
     assert size_to_pad_to(6, 1024, 1030) == size_to_pad_to(1000, 1024, 1000) == 0
+
+
+def clipping_values(model, optimizer, batch):
+    optimizer.zero_grad()
+    model(batch[0]).exp().mean().backward()
+    nn.utils.clip_grad_value_(model.parameters(), 1)
+    optimizer.step()
+
+
+@pytest.mark.slow
+def test_an_infinite_gradient_in_the_last_row_can_be_clipped(double, monkeypatch):
+    monkeypatch.setenv("FAKE_SM", "86")  # since three terms on tensor cores would give NaN
+    model, x = nn.Linear(2, 1), torch.rand(21, 2)
+    nn.init.ones_(model.weight)
+    twin = copy.deepcopy(model)
+    fleet = covey.Fleet(
+        [model], [sgd(model)], step=clipping_values, engine="native", devices="cuda:0"
+    )
+    optimizer = sgd(twin)
+    for last in (1, 1000):  # the self-check sees only the first
+        x[-1] = last
+        fleet.fit((x,), batch_size=8, shuffle=False)
+        for part in x.split(8):
+            clipping_values(twin, optimizer, (part,))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())

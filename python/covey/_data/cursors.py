@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from covey._data.blocks import Streak
+
 
 class Reader(Iterator[Any]):
     """One epoch of an iterable. It may last for several calls, and reads only what they take."""
@@ -12,7 +14,7 @@ class Reader(Iterator[Any]):
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = iter(batches)
         self._next: list[Any] = []
-        self.count, self.has_ended = 0, False
+        self.count, self.has_ended, self.streak = 0, False, Streak()
 
     def peek(self) -> list[Any]:
         """The next batch, if there is one."""

@@ -4,16 +4,15 @@ import collections
 import contextlib
 import itertools
 import numbers
-import operator
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import Dataset, IterableDataset, Subset
 
 from covey._data.batches import Arrays, block_of, collated, is_array, joined
-from covey._data.blocks import Block, shuffled, size_to_pad_to
+from covey._data.blocks import Block, Streak, shuffled
 from covey._data.consumers import Consumer, DataSource
 from covey._data.cursors import Cursor, Reader
 from covey._data.fingerprints import fingerprint
@@ -92,31 +91,34 @@ class Batches(DataSource):
             start = 0
         if self.is_spent_after_one_epoch():
             reader.count = start
-        collections.deque(itertools.islice(reader, start - reader.count), 0)
+        for batch in itertools.islice(reader, start - reader.count):
+            reader.streak.add(self._single(batch).batch_size)
         for cursor in cursors:
             cursor.data, cursor.start, cursor.kept = mark, start, reader
         return reader
 
     def _streamed(self, batches: Iterable[Any]) -> Iterator[Window]:
         reader, first = self._reader(batches), self.consumers[0]
-        yield from self._windows(itertools.islice(reader, first.cursor.limit))
+        yield from self._windows(itertools.islice(reader, first.cursor.limit), reader.streak)
         if reader.count == self.steps(first) and not self.is_spent_after_one_epoch():
             reader.peek()  # which lets it end, as a plain loop would
         for consumer in self.consumers:
             consumer.cursor.stop(reader.has_ended)
 
-    def _windows(self, remaining: Iterator[Any]) -> Iterator[Window]:
+    def _windows(self, remaining: Iterator[Any], streak: Streak) -> Iterator[Window]:
         empty, members = not self.consumers[0].cursor.start, tuple(self.members())
-        while blocks := self._read_ahead(remaining):
+        while blocks := self._read_ahead(remaining, streak):
             empty = False
             yield [Together(members, block) for block in blocks]
         if empty:
             raise self.error("the data has no rows")
 
-    def _read_ahead(self, batches: Iterator[Any]) -> list[Block]:
+    def _read_ahead(self, batches: Iterator[Any], streak: Streak) -> list[Block]:
         singles, size, deadline, prefetch = [], 0, time.monotonic() + _AHEAD_SECONDS, self.prefetch
         for batch in batches:
             singles.append(self._single(batch))
+            if full_size := streak.add(singles[-1].batch_size):
+                singles[-1] = replace(singles[-1], full_size=full_size)
             size += singles[-1].nbytes
             # What a step does with a new kind of batch is not known until it has been traced.
             is_known = prefetch.reads_ahead and singles[-1].signature in prefetch.signatures
@@ -133,20 +135,7 @@ class Batches(DataSource):
         block = block_of(batch, self.members())
         if block is None:
             raise self.error("a batch has no rows")
-        full_size = self._full_size()
-        if block.batch_size < full_size:
-            return replace(
-                block, full_size=size_to_pad_to(block.batch_size, full_size, self._rows())
-            )
         return block
-
-    def _full_size(self) -> int:
-        """0 if it is not known, as for a subclass that never calls DataLoader's `__init__`."""
-        has_sampler = isinstance(self.data, DataLoader) and hasattr(self.data, "sampler")
-        return (has_sampler and getattr(self.data, "batch_size", 0)) or 0
-
-    def _rows(self) -> int:
-        return operator.length_hint(self.data.sampler)
 
 
 class Samples(Batches):
@@ -158,12 +147,6 @@ class Samples(Batches):
 
     def is_indexed(self) -> bool:
         return not isinstance(self.data, IterableDataset)
-
-    def _full_size(self) -> int:
-        return self.consumers[0].batch_size
-
-    def _rows(self) -> int:
-        return self._length() or 0
 
     def _collated(self, samples: Any) -> Any:
         try:
@@ -216,7 +199,8 @@ class Samples(Batches):
         if isinstance(kept, Table):
             return kept.only_for(consumers).epoch()
         if isinstance(kept, list) or self.is_indexed():
-            return own._windows(own._fetched(kept or self.data))
+            streak = Streak(consumers[0].batch_size, consumers[0].cursor.start)
+            return own._windows(own._fetched(kept or self.data), streak)
         return own._streamed(own._chunks())
 
     def epoch(self) -> Iterator[Window]:

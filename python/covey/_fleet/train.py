@@ -126,10 +126,19 @@ def _checked(members: Sequence[Member], whole: Returned) -> Any:
     return None if whole is NOTHING else whole
 
 
+def _size_to_pad_to(session: Session, members: Sequence[Member], arguments: Arguments) -> int:
+    """Only a batch for all is padded, or a member's rounding would depend on the others' data."""
+    rows = arguments.rows() if arguments.is_shared and arguments.key is not None else None
+    full_size = session.streak.add(rows or 0)
+    return full_size if full_size and any(m.gpu() is not None for m in members) else 0
+
+
 def _step(
     session: Session, routing: Routing, members: Sequence[Member], batch: tuple[Any, ...]
 ) -> Any:
     router, arguments = routing.router(), Arguments(batch, len(members))
+    if full_size := _size_to_pad_to(session, members, arguments):
+        arguments.key = arguments.key, full_size  # so that a run of short batches is not padded
     fast, found = router.native_step(arguments), dict[Member, float | Returned]()
     if fast and fast.run(arguments):
         if whole := fast.stacked():
@@ -147,7 +156,7 @@ def _step(
             else:
                 found.update({member: indexed(gave, n) for n, member in enumerate(own)})
 
-    work = one_round(members, batch, Purpose.TRAIN)
+    work = one_round(members, batch, Purpose.TRAIN, full_size)
     routing.train([[routing.prepare_rest(work, found)]], keep)
     router.keep_native_step(work, arguments)
     if len({block for _, block in work}) == 1 and router.is_all_on_loop(members, work[0][1]):

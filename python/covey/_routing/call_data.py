@@ -180,7 +180,9 @@ class CallData:
             yield [self._precision.settled(work) for work in rounds]
 
 
-def one_round(members: Sequence[Member], batch: tuple[Any, ...], purpose: Purpose) -> Round:
+def one_round(
+    members: Sequence[Member], batch: tuple[Any, ...], purpose: Purpose, full_size: int = 0
+) -> Round:
     """The work of one `step` or `apply`. Members that are given the same batch share its block."""
     name = "batch" if purpose is Purpose.TRAIN else "an argument"
     batches = spread_within(batch, len(members), name)
@@ -192,6 +194,7 @@ def one_round(members: Sequence[Member], batch: tuple[Any, ...], purpose: Purpos
     for own, group in groups.values():
         if (block := block_of(whole_batch(own), group, copied)) is None:
             raise ValueError(f"{name_members(group)}: a batch has no rows")
+        block = replace(block, full_size=full_size) if full_size else block
         blocks.update(dict.fromkeys(group, block))
     return Precision(purpose).settled([(member, blocks[member]) for member in members])
 

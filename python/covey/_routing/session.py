@@ -9,6 +9,7 @@ import torch
 
 from covey._base.interrupts import Interrupts
 from covey._base.lru import Key, Recent
+from covey._data.blocks import Streak
 from covey._members.eval_mode import EvalMode
 from covey._members.member import Member, Purpose
 from covey._routing.caches import Caches
@@ -28,6 +29,7 @@ class Session:
         self.thread_count = self.resources.thread_count
         self.lock = threading.Lock()
         self.loop_step: LoopStep | None = None  # repeats the latest `step`, if it ran on loop
+        self.streak = Streak()  # of the batches that `step` was given
         self.functions = Functions()
         self.open_epochs: dict[Member, Any] = {}  # what `fit` keeps of data that it has part read
         self._routers = {purpose: Recent[Router](_KEPT_ROUTERS) for purpose in Purpose}
