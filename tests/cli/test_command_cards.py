@@ -60,7 +60,7 @@ def test_a_job_that_is_beaten_to_an_exclusive_card_runs_again(gpus, start):
 
 def test_a_job_that_locks_itself_out_fails(gpus):
     gpus.install(Card(16, "E"))
-    line = "gpu_job 1 600 & until test -e $FAKE_GPUS/memory/0.$!.*; do :; done; "
+    line = "gpu_job 1 600 & until ls $FAKE_GPUS/memory/0.$!.*; do sleep 0.02; done; "
     line += "gpu_job 1 0; s=$?; kill $!; wait; exit $s"
     (job,) = run("--", "sh", "-c", line, status=1)
     assert job["attempts"] == 3
@@ -80,10 +80,10 @@ def test_under_mps_an_exclusive_card_is_shared(gpus):
 @pytest.mark.usefixtures("_mps")
 def test_jobs_take_turns_where_the_mps_daemon_is_gone(gpus):
     gpus.install(Card(16, "E"))
-    gpus.meet(2)  # the first holds the card until another has been refused
-    line = "gpu_job 1 0.4 0 {i} || ! printf . >> $FAKE_GPUS/arrivals"
+    gpus.meet(3)  # one holds the card until the other two have been refused
+    line = "gpu_job 1 0.1 0 {i} || ! printf . >> $FAKE_GPUS/arrivals"
     jobs = run(numbers(4), "--jobs-per-gpu=3", "--", "sh", "-c", line)
-    assert (max(attempts(jobs)), gpus.most_at_once()) == (2, {0: 1})
+    assert (sorted(attempts(jobs)), gpus.most_at_once()) == ([1, 1, 2, 2], {0: 1})
 
 
 @pytest.mark.usefixtures("_mps")

@@ -119,6 +119,21 @@ def test_memory_is_reserved_at_launch_beside_other_peoples(gpus, traits):
     assert gpus.most_at_once() == {0: 3}
 
 
+def test_a_job_that_allocates_while_its_card_is_read_hides_no_other_program(gpus, start):
+    gpus.install(Card(16))
+    gpus.occupy(0, 6)
+    first = "touch began; until test -e go; do sleep 0.02; done; gpu_job 6 600"
+    Path("list").write_text(f"{first}\nsleep 600\n")
+    start("run", "--dir=d", "--gpu-memory=6GB", "--file=list")
+    wait_until(Path("began").exists)
+    with gpus.between_readings():
+        Path("go").touch()
+        wait_until(lambda: len(os.listdir(gpus.folder / "memory")) == 2)
+    # The request is answered only after the decision that was in progress.
+    assert "no job 9" in refusal("cancel", "d", "9")
+    assert states(ps("d")) == ["running", "queued"]
+
+
 def test_jobs_per_gpu(gpus):
     gpus.install(Card(), Card(traits="E"))
     gpus.meet(4)
@@ -205,10 +220,14 @@ def test_out_of_memory_gets_more_room_and_fails_only_alone_on_the_largest_card(g
     assert "with a GPU to itself; free there: 16.0 GB" in jobs[9]["message"]
 
 
-@pytest.mark.parametrize("traits", ["L", "B"])
-def test_a_bad_card_cannot_drain_the_queue(gpus, traits):
+@pytest.mark.parametrize(("traits", "faults"), [("L", 0), ("B", 2)])
+def test_a_bad_card_cannot_drain_the_queue(gpus, traits, faults):
     gpus.install(Card(traits=traits), Card(), Card(traits=traits))
-    said = command("run", numbers(8), "--", "gpu_job", 1, 0.05, 0, "{i}").stderr
+    Path("faults0").touch()
+    # The good card must not empty the queue before the first card has failed often enough.
+    line = "gpu_job 1 0 0 {i} || { echo >> faults$CUDA_VISIBLE_DEVICES; exit 1; }; "
+    line += f"until test $(wc -l < faults0) -ge {faults}; do sleep 0.02; done"
+    said = command("run", numbers(8), "--", "sh", "-c", line).stderr
     assert "GPU 0 is set aside" in said
     assert {card for card, _, _ in gpus.uses()} == {1}
 

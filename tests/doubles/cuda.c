@@ -97,7 +97,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev)
     fake_machine m = read_machine();
     const fake_card *card = &m.cards[visible[dev]];
     *pctx = (CUcontext)&visible[dev];
-    if (is(card, ONE_PROCESS) && !is(card, MPS) && read_use(&m, visible[dev]).count)
+    if (is(card, ONE_PROCESS) && !is(card, MPS) && !take_card(&m, visible[dev]))
         return CUDA_ERROR_DEVICE_UNAVAILABLE;
     return is(card, BROKEN) ? CUDA_ERROR_ECC_UNCORRECTABLE : CUDA_SUCCESS;
 }

@@ -63,7 +63,8 @@ static void meet(void)
     fclose(meeting);
 }
 
-/* The first reading may be older than the memory, and the third shows that the second is whole. */
+/* covey looks at a card with two readings, or three if the memory changes between them. The first
+ * look may have begun before the memory was taken, and the third shows that the second is whole. */
 static void wait_until_read(void)
 {
     char path[4096];
@@ -71,7 +72,7 @@ static void wait_until_read(void)
     struct stat before, after;
     if (stat(path, &before))
         return;
-    while (!stat(path, &after) && after.st_size < before.st_size + 3)
+    while (!stat(path, &after) && after.st_size < before.st_size + 6)
         pause_for("0.01");
     remove(path);
 }

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
@@ -93,17 +94,41 @@ void count_reading(void)
         abort();
 }
 
-bool take_memory(const fake_machine *machine, int card, long long bytes)
+void pause_if_asked(void)
+{
+    int folder = open_in_machine(".", O_DIRECTORY);
+    if (!renameat(folder, "pause", folder, "paused"))
+        while (!faccessat(folder, "paused", F_OK, 0))
+            poll(NULL, 0, 10);
+    close(folder);
+}
+
+static void add_allocation(int card, long long bytes)
 {
     static int allocations;
+    char name[96];
+    snprintf(name, sizeof name, "memory/%d.%d.%lld.%d", card, getpid(), bytes, allocations++);
+    flock(open_in_machine(name, O_RDWR | O_CREAT), LOCK_EX);
+}
+
+bool take_card(const fake_machine *machine, int card)
+{
+    int lock = lock_machine();
+    bool is_free = !add_up(machine, card).count;
+    if (is_free)
+        add_allocation(card, 0);
+    close(lock);
+    return is_free;
+}
+
+bool take_memory(const fake_machine *machine, int card, long long bytes)
+{
     int lock = lock_machine();
     fake_use use = add_up(machine, card);
     long long taken = use.bytes - (is(&machine->cards[card], KEEPS_PAGES) ? use.late_bytes : 0);
     bool fits = taken + bytes <= machine->cards[card].total;
-    char name[96];
-    snprintf(name, sizeof name, "memory/%d.%d.%lld.%d", card, getpid(), bytes, allocations++);
     if (fits)
-        flock(open_in_machine(name, O_RDWR | O_CREAT), LOCK_EX);
+        add_allocation(card, bytes);
     close(lock);
     return fits;
 }

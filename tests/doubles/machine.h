@@ -5,6 +5,8 @@
  *   memory/  a file for each allocation, locked for as long as its process lives
  *   meeting  "FIRST LAST": these arrivals of gpu_job, which `arrivals` counts, wait for each other
  *   readings if it is there, grows by a byte whenever NVML reads a card's memory
+ *   pause    if it is there, NVML renames it to `paused` before it next lists a card's processes,
+ *            and waits until that is gone
  *
  * PARENT is the position of a MIG instance's GPU, or -1. */
 #pragma once
@@ -55,6 +57,9 @@ typedef struct fake_use {
 fake_machine read_machine(void);
 fake_use read_use(const fake_machine *machine, int card);
 void count_reading(void);
+void pause_if_asked(void);
+/* For a card that takes one process. False if another has it. */
+bool take_card(const fake_machine *machine, int card);
 /* False if it does not fit. */
 bool take_memory(const fake_machine *machine, int card, long long bytes);
 

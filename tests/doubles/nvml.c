@@ -130,6 +130,7 @@ static nvmlReturn_t list_processes(nvmlDevice_t device, unsigned *infoCount,
     const fake_card *card = &m.cards[position(device)];
     if (is(card, UNLISTED))
         return NVML_ERROR_NOT_SUPPORTED;
+    pause_if_asked();
     fake_use use = read_use(&m, position(device));
     if (trait != (is(card, MPS) ? MPS : is(card, DRAWN_ON) ? DRAWN_ON : 0))
         use.count = 0;

@@ -1,5 +1,6 @@
 """The simulated machine of tests/doubles/machine.h."""
 
+import contextlib
 import fcntl
 import os
 import subprocess
@@ -7,7 +8,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from helpers import most_at_once
+from helpers import most_at_once, wait_until
 
 ROOT = Path(__file__).parents[2]
 GB = 10**9
@@ -71,9 +72,20 @@ class Machine:
         """The next run of gpu_job keeps its memory until NVML has been asked about it."""
         (self.folder / "readings").write_text("")
 
+    @contextlib.contextmanager
+    def between_readings(self):
+        """Runs the block once covey has read a card's memory, and before it lists the processes."""
+        (self.folder / "pause").touch()
+        wait_until((self.folder / "paused").exists)
+        try:
+            yield
+        finally:
+            (self.folder / "paused").unlink()
+
     def uses(self):
         """Card, start and end of each gpu_job that has succeeded."""
-        rows = [line.split() for line in (self.folder / "uses").read_text().splitlines()]
+        *lines, _unfinished = (self.folder / "uses").read_text().split("\n")
+        rows = map(str.split, lines)
         return [(int(card), float(start), float(end)) for card, start, end in rows]
 
     def most_at_once(self):

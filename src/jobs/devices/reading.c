@@ -11,6 +11,8 @@
 /* No process that uses CUDA takes less. */
 #define LEAST_CONTEXT (128 * MEBIBYTE)
 
+enum { MOST_READINGS = 4 };
+
 static int read_memory(gpu_info *gpu, const nvml *library)
 {
     nvml_memory_v2 exact = {.version = NVML_MEMORY_VERSION};
@@ -57,6 +59,7 @@ static bool add_users(gpu_info *gpu, nvml_lister *list, bool only_draws)
 static void read_users(gpu_info *gpu, const nvml *library)
 {
     gpu->knows_users = true;
+    gpu->users.count = 0;
     bool lists_programs = add_users(gpu, library->processes, false);
     int programs = gpu->users.count;
     bool lists_clients = add_users(gpu, library->mps_processes, false);
@@ -65,6 +68,25 @@ static void read_users(gpu_info *gpu, const nvml *library)
     gpu->state.has_mps |= gpu->expects_mps && gpu->users.count > programs;
     add_users(gpu, library->graphics_processes, true);
     gpu->knows_users &= lists_programs && (lists_clients || !gpu->state.has_mps);
+}
+
+/* The memory and the processes come from two calls. What a job takes or frees between them would
+ * be set against other programs' memory, and hide it. So the memory is read on both sides, until it
+ * stands still. If it never does, the fuller of the last two readings counts. */
+static void read_users_with_memory(gpu_info *gpu, const nvml *library)
+{
+    gpu_state *state = &gpu->state;
+    for (int readings = 1;; readings++) {
+        int64_t before = state->free;
+        read_users(gpu, library);
+        if (before == UNKNOWN || state->is_unified)
+            return;
+        read_memory(gpu, library);
+        if (llabs(state->free - before) <= READING_NOISE || readings == MOST_READINGS) {
+            state->free = min64(state->free, before);
+            return;
+        }
+    }
 }
 
 /* Memory that no process owns is usually about to be freed, so wait before counting it as
@@ -84,7 +106,7 @@ static void follow_unlisted(gpu_info *gpu, int64_t unlisted)
 static void read_use(gpu_info *gpu, const visible_gpus *all)
 {
     gpu_state *state = &gpu->state;
-    read_users(gpu, &all->library);
+    read_users_with_memory(gpu, &all->library);
     int64_t listed = 0;
     state->is_held = false;
     for (int i = 0; i < gpu->users.count; i++) {
