@@ -58,5 +58,8 @@ void forward_interrupts(pid_t supervisor);
 /* Before the supervisor is reaped, and its number free for another process. */
 void stop_forwarding(void);
 int interrupt_signal(void); /* 0 if none has come */
+/* As poll, but it also returns for an interrupt that came just before, unless that `is_known`. */
+struct pollfd;
+void poll_until_interrupt(struct pollfd *ready, int milliseconds, bool is_known);
 /* Dying of the signal tells a calling shell to stop its own loop too. */
 void die_if_interrupted(void);

@@ -1,6 +1,7 @@
 #include "cli/cli.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -55,4 +56,15 @@ void stop_forwarding(void)
 int interrupt_signal(void)
 {
     return received;
+}
+
+void poll_until_interrupt(struct pollfd *ready, int milliseconds, bool is_known)
+{
+    const struct timespec timeout = {milliseconds / 1000, milliseconds % 1000 * 1000000L};
+    sigset_t all, before;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, &before);
+    if (is_known || !received)
+        ppoll(ready, 1, milliseconds < 0 ? NULL : &timeout, &before);
+    sigprocmask(SIG_SETMASK, &before, NULL);
 }

@@ -171,7 +171,7 @@ static void follow(owner *o)
     while (!supervisor->ended && !o->is_closed) {
         channel_flush(supervisor);
         struct pollfd ready = {supervisor->fd, channel_events(supervisor), 0};
-        poll(&ready, 1, poll_timeout(progress_draw(&o->progress)));
+        poll_until_interrupt(&ready, poll_timeout(progress_draw(&o->progress)), o->is_interrupted);
         mention_interrupt(o);
         if (ready.revents)
             channel_receive(supervisor);

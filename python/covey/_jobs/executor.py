@@ -192,8 +192,10 @@ class _JobQueue:
             task.future.cancel()
 
     def stop(self) -> None:
-        self._run.send("stop", GRACE_MILLISECONDS)
-        self.cancel_all()
+        try:
+            self.cancel_all()  # first, since the run's end would mark them as broken
+        finally:
+            self._run.send("stop", GRACE_MILLISECONDS)
 
     def join(self) -> None:
         if self._pid != os.getpid() or threading.current_thread() is self._thread:

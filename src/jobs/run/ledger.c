@@ -16,7 +16,10 @@
 /* Later formats may only add fields at the end of a record, since versions run side by side. */
 enum { LEDGER_FORMAT = 1, NAME_DIGITS = 16, FILE_LIMIT = 64 << 20 };
 static const char PREFIX[] = "covey-run-";
-static const double LOCK_TIMEOUT = 0.25, FOREIGN_TIMEOUT = 24 * 3600;
+static const double FOREIGN_TIMEOUT = 24 * 3600;
+/* Seconds to wait for the lock: for those that will try again, and for those that cannot. On a busy
+ * machine, its holder may get no core for some time. */
+static const double BRIEF_WAIT = 0.25, LONG_WAIT = 30;
 
 static char usual[64];
 
@@ -149,13 +152,13 @@ static void read_run(ledger *l, const char *file_name)
         LIST_ADD(l->others, unpack_run(name, field_of(&content)));
 }
 
-bool ledger_lock(ledger *l)
+static bool lock_within(ledger *l, double seconds)
 {
     if (l->folder < 0)
         return true;
     /* Not a blocking wait: the holder may be suspended. */
     for (double start = now(); flock(l->folder, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK;) {
-        if (now() - start > LOCK_TIMEOUT)
+        if (now() - start > seconds)
             return false;
         poll(NULL, 0, 1);
     }
@@ -165,6 +168,11 @@ bool ledger_lock(ledger *l)
         if (is_run_file(entry->d_name))
             read_run(l, entry->d_name);
     return true;
+}
+
+bool ledger_lock(ledger *l)
+{
+    return lock_within(l, BRIEF_WAIT);
 }
 
 static bool write_own(ledger *l, const char *file_name)
@@ -201,7 +209,7 @@ covey_status ledger_unlock(ledger *l)
 covey_status ledger_look(ledger *l)
 {
     TRY(ledger_open(l));
-    if (!ledger_lock(l))
+    if (!lock_within(l, LONG_WAIT))
         return FAIL(COVEY_RUNNING, "a covey run keeps the list of runs locked; is it suspended?");
     return ledger_unlock(l);
 }
@@ -225,8 +233,8 @@ void ledger_close(ledger *l)
 int ledger_end_leftovers(void)
 {
     ledger l = NO_LEDGER;
-    if (!access(ledger_path(), F_OK))
-        ledger_look(&l);
+    if (!access(ledger_path(), F_OK) && !ledger_open(&l) && ledger_lock(&l))
+        ledger_unlock(&l);
     int count = l.ended_leftovers;
     ledger_close(&l);
     return count;

@@ -111,14 +111,15 @@ static void record(supervisor *s)
     if (result == HELD_OFF && !s->is_unsaved)
         tell_owner(s, "another program is reading %s; nothing is saved until it lets go", d->path);
     s->is_unsaved = result == HELD_OFF;
+    /* Before the sync, whose failure undoes no commit. */
+    if (!s->is_unsaved)
+        announce_ends(s, !*d->failure);
     if (is_due && !s->is_unsaved)
         database_sync(d);
     if (is_due)
         s->sync_at = NEVER;
     if (result != NOTHING_TO_COMMIT)
         s->sync_at = fmin(s->sync_at, now() + SYNC_INTERVAL);
-    if (!s->is_unsaved)
-        announce_ends(s, !*d->failure);
     if (*d->failure)
         halt(s, COVEY_SYSTEM, "%s", d->failure);
     else if (!s->is_unsaved)

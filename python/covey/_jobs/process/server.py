@@ -5,6 +5,7 @@ Each calling process starts one server and keeps it. serving.py is what that pro
 
 import atexit
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -78,8 +79,11 @@ class Server:
 
     def last_output(self) -> str:
         """What the server printed last, if it has died."""
+        # A server that fails closes its socket some time before it exits.
+        hang_up = select.poll()
+        hang_up.register(self._socket, select.POLLHUP)
         try:
-            self._process.wait(0.1)
+            self._process.wait(30 if hang_up.poll(0) else 0.1)
         except subprocess.TimeoutExpired:
             return ""
         size = os.fstat(self._output).st_size
