@@ -1,9 +1,11 @@
 import collections
 import gc
 import math
+import random
 import signal
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch._dynamo  # which optimizers import; pytest's own process then makes its bytecode once
@@ -54,6 +56,8 @@ def _jobs_are_isolated(request, monkeypatch):
 def _seeded():
     # To seed GPUs that have not started, PyTorch would format the whole stack.
     (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -169,12 +169,16 @@ def test_the_manuals_code(cluster, monkeypatch):
 
 
 def test_an_actor_without_gpus_shows_none_and_keeps_below_rays_threshold(backend):
+    def size(name):
+        return int(Path("/proc/meminfo").read_text().split(name)[1].split()[0]) * 1024
+
     def work(_):
-        sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-        kept_free = (
-            int(sizes["MemAvailable:"]) * 1024 - covey._base.libcovey.lib.covey_available_memory()
-        )
-        return os.environ.get("CUDA_VISIBLE_DEVICES"), kept_free / 1024 / int(sizes["MemTotal:"])
+        total = size("MemTotal:")
+        while True:  # until other tests leave the memory alone for a moment
+            before = size("MemAvailable:")
+            offered = covey._base.libcovey.lib.covey_available_memory()
+            if abs(size("MemAvailable:") - before) < total / 1000:
+                return os.environ.get("CUDA_VISIBLE_DEVICES"), (before - offered) / total
 
     ((visible, share),) = covey.map(work, [0], backend=backend)
     assert visible == ""

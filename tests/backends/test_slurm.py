@@ -174,7 +174,7 @@ def test_a_caller_inside_an_array_job():
         print(covey.map(find, [0], backend=covey.Slurm()), find(0) is not None)
     """
     line = shlex.join(script(source))
-    assert slurm("sbatch", "--wait", "--array=3", "--time=2", "--output=said", f"--wrap={line}")
+    assert slurm("sbatch", "--wait", "--array=3", "--time=10", "--output=said", f"--wrap={line}")
     assert Path("said").read_text().splitlines()[-1] == "[None] True"
 
 

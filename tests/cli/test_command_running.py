@@ -1,8 +1,10 @@
 """Commands as jobs: their surroundings, their failures, and what the command shows."""
 
+import fcntl
 import os
 import pty
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -67,23 +69,26 @@ def test_how_many_run_at_once(option, at_once):
     assert most_at_once(spans(run(option, "-", input=f"{line}\n" * (at_once + 2)))) == at_once
 
 
-def test_each_kind_of_failure_is_that_jobs_alone():
+def test_each_kind_of_failure_is_that_jobs_alone(host, start):
     lines = "echo why >&2; exit 3\nkill -SEGV $$\nkill -KILL 0\nsleep 600\nno-such\necho fine"
-    for limit in (0.5, 5.0, 50.0):  # until only the sleeper is too slow
-        result = command("run", f"--dir={limit}", f"--timeout={limit}", "-", input=lines, status=1)
-        messages = [job["message"] for job in ps(str(limit))]
-        if str(messages).count("timed out") == 1:
-            break
-    assert messages == [
+    Path("list").write_text(lines)
+    (host / "frozen").touch()  # so that time passes only once the sleeper is alone
+    owner = start("run", "--dir=d", "--timeout=0.5", "--max-jobs=2", "--file=list")
+    wait_until(lambda: states(ps("d")) == ["failed"] * 3 + ["running", "failed", "done"])
+    (host / "frozen").unlink()
+    said = owner.communicate()[1]
+    assert owner.returncode == 1
+    assert "Sanitizer" not in said
+    assert [job["message"] for job in ps("d")] == [
         "exited with status 3",
         "killed by signal 11 (SIGSEGV)",
         "killed by signal 9 (SIGKILL)",
-        f"timed out after {limit}s",
+        "timed out after 0.5s",
         "exited with status 127",
         "",
     ]
-    assert "failed: exited with status 3\n    why\n" in result.stderr
-    assert "1 done, 5 failed" in result.stderr
+    assert "failed: exited with status 3\n    why\n" in said
+    assert "1 done, 5 failed" in said
 
 
 def test_a_missing_program_is_named():
@@ -132,7 +137,7 @@ def pending_signals(pid):
 @pytest.mark.parametrize("presses", [1, 2])
 @pytest.mark.slow
 def test_ctrl_c_keeps_what_is_done_and_starts_nothing(presses, start, host):
-    Path("list").write_text("true\ntrap '' TERM; echo $$ > a.pid; sleep 600\ntouch late\n")
+    Path("list").write_text("true\ntrap '' TERM; echo $$ > a.pid; exec sleep 600\ntouch late\n")
     owner = start("run", "--dir=d", "--max-jobs=1", "--file=list")
     stubborn = pid_in("a")
     (supervisor,) = children(owner.pid)
@@ -170,6 +175,17 @@ def test_ps_logs_and_cancel_on_a_live_run(start):
     assert "no run is in progress" in refusal("cancel", "d")
     assert "has no job 4" in refusal("logs", "d", "4")
     assert "not the folder of a run" in refusal("ps", "tmp")
+
+
+def test_ps_waits_for_a_run_that_is_slow_with_the_ledger(start):
+    Path("state").mkdir()
+    ledger = os.open("state", os.O_RDONLY)
+    fcntl.flock(ledger, fcntl.LOCK_EX)
+    asking = start("ps", "--json")
+    with pytest.raises(subprocess.TimeoutExpired):
+        asking.wait(0.8)
+    os.close(ledger)
+    assert (asking.communicate()[1], asking.returncode) == ("", 0)
 
 
 def test_metrics_are_read_from_unmodified_output():

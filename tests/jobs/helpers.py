@@ -1,5 +1,6 @@
 """Runs the command and scripts as users do, and watches their processes."""
 
+import contextlib
 import json
 import os
 import signal
@@ -101,13 +102,40 @@ def is_alive(pid):
     return stat(pid)[0] not in "ZX"
 
 
+def parents():
+    return {int(name): int(stat(name)[1]) for name in os.listdir("/proc") if name.isdigit()}
+
+
 def children(pid):
-    everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    return [other for other in everyone if int(stat(other)[1]) == pid]
+    return [child for child, parent in parents().items() if parent == pid]
 
 
 def descendants(pid):
-    return [each for child in children(pid) for each in (child, *descendants(child))]
+    """From one listing, since a process whose parent ends would slip between two."""
+    listing, found = parents(), [pid]
+    for each in found:
+        found += [child for child, parent in listing.items() if parent == each]
+    return found[1:]
+
+
+def open_files(pid):
+    """The target and the status of each descriptor that stays open while it is read."""
+    found = []
+    with contextlib.suppress(OSError):  # the process may have ended
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                found.append((os.readlink(link), link.stat()))
+    return found
+
+
+def named_memory(pid):
+    """The files of /dev/shm that this process has open or mapped. Other tests make some too."""
+    inodes = {status.st_ino for target, status in open_files(pid) if "/dev/shm/" in target}
+    with contextlib.suppress(OSError):
+        maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        inodes |= {int(line.split()[4]) for line in maps if "/dev/shm/" in line}
+    with os.scandir("/dev/shm") as entries:
+        return {entry.name for entry in entries if entry.inode() in inodes}
 
 
 def most_at_once(spans):

@@ -7,6 +7,8 @@ import tempfile
 
 import pytest
 
+import covey
+from covey._jobs.process import server
 from fake_gpus import Machine, build_doubles
 from helpers import COVEY, hear_interrupts
 
@@ -51,6 +53,15 @@ def host(doubles, tmp_path, monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", str(doubles / "host.so"))
     monkeypatch.setenv("ASAN_OPTIONS", "verify_asan_link_order=0")
     return folder
+
+
+@pytest.fixture
+def frozen(host, monkeypatch):
+    """While this file is there, no time limit of covey.map runs out."""
+    monkeypatch.setattr(server, "_current", None)  # so that later tests get the usual one back
+    covey.map(abs, [0])  # which starts a server while its clock still runs
+    (host / "frozen").touch()
+    return host / "frozen"
 
 
 @pytest.fixture

@@ -14,11 +14,21 @@ from pathlib import Path
 import pytest
 
 import covey
-from helpers import COVEY, children, descendants, is_alive, ps, script, states, wait_until
+from helpers import (
+    COVEY,
+    children,
+    descendants,
+    is_alive,
+    named_memory,
+    ps,
+    script,
+    states,
+    wait_until,
+)
 
 
 @pytest.mark.slow
-def test_each_kind_of_failure_is_that_jobs_alone():
+def test_each_kind_of_failure_is_that_jobs_alone(frozen):
     class Stubborn(Exception):
         def __init__(self):
             super().__init__("with a lock")
@@ -26,6 +36,11 @@ def test_each_kind_of_failure_is_that_jobs_alone():
 
     def throw():
         raise Stubborn
+
+    def hang():
+        wait_until(lambda: sum(row.status in ("done", "failed") for row in covey.job().board) == 7)
+        frozen.unlink()
+        threading.Event().wait()
 
     def work(action):
         print("last words")
@@ -38,20 +53,12 @@ def test_each_kind_of_failure_is_that_jobs_alone():
         lambda: os.kill(os.getpid(), signal.SIGKILL),
         lambda: os._exit(0),
         lambda: sys.exit(0),
-        lambda: time.sleep(600),
+        hang,
         lambda: "fine",
     ]
-    for limit in (
-        2.0,
-        10.0,
-        50.0,
-    ):  # until all have had time to start, and only the sleeper is late
-        with pytest.raises(covey.JobsFailed) as caught:
-            covey.map(work, actions, timeout=limit, max_jobs=4)
-        error = caught.value
-        late = [failure.log for failure in error.failures if "timed out" in failure.message]
-        if len(late) == 1 and "last words" in late[0]:
-            break
+    with pytest.raises(covey.JobsFailed) as caught:
+        covey.map(work, actions, timeout=0.5, max_jobs=4)
+    error = caught.value
     assert "7 of 8 jobs failed" in str(error)
     assert error.results == [*error.failures, "fine"]
     assert [failure.message.removeprefix("test_failing.") for failure in error.failures] == [
@@ -61,7 +68,7 @@ def test_each_kind_of_failure_is_that_jobs_alone():
         "killed by signal 9 (SIGKILL)",
         "exited with status 0 and no result",
         "exited with no result, by sys.exit(0)",
-        f"timed out after {limit}s",
+        "timed out after 0.5s",
     ]
     assert all(failure.log.startswith("last words\n") for failure in error.failures)
     assert "lambda: 1 / 0" in error.failures[0].traceback
@@ -160,11 +167,11 @@ def test_ctrl_c_ends_everything_and_keeps_what_is_done(start, mode):
 @pytest.mark.parametrize("folder", ["d", ""])
 @pytest.mark.slow
 def test_a_killed_owner_leaves_nothing_and_resumes(start, folder):
-    shared = set(os.listdir("/dev/shm"))
     owner, everyone = start_owner(start, folder)
+    shared = set().union(*map(named_memory, [owner.pid, *everyone]))
     owner.kill()
     wait_until(lambda: not any(map(is_alive, everyone)))
-    wait_until(lambda: set(os.listdir("/dev/shm")) <= shared)  # other tests' files come and go
+    assert shared.isdisjoint(os.listdir("/dev/shm"))
     assert list(Path("tmp").glob("covey*")) == os.listdir("state") == []
     if folder:
         assert states(ps("d")) == ["done", "interrupted", "queued"]
@@ -228,6 +235,8 @@ def test_a_killed_supervisor_is_an_error_and_not_a_hang():
     wait_until(lambda: not is_alive(int(Path("job").read_text())))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("frozen")
 def test_a_job_that_returns_after_sigterm_is_done_only_if_it_ignored_that():
     def work(catches):
         heard = []

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 import covey
-from helpers import wait_until
+from helpers import named_memory, open_files, wait_until
 
 
 def make_is_shared():
@@ -29,10 +29,9 @@ def make_is_shared():
 is_shared = make_is_shared()
 
 
-def shared_bytes():
+def shared_bytes(pid="self"):
     gc.collect()
-    files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-    return sum(f.stat().st_blocks * 512 for f in files if "memfd:covey " in os.readlink(f))
+    return sum(file.st_blocks * 512 for name, file in open_files(pid) if "memfd:covey " in name)
 
 
 def test_share_reaches_into_datasets_containers_and_closures():
@@ -125,7 +124,8 @@ def test_jobs_see_what_the_owner_wrote_between_calls():
 @pytest.mark.parametrize("prepare", [covey.share, torch.asarray])
 @pytest.mark.slow
 def test_eight_jobs_on_a_gigabyte_use_one_copy(prepare):
-    before, names = shared_bytes(), set(os.listdir("/dev/shm"))
+    owner = os.getpid()
+    before, names = shared_bytes(), named_memory(owner)
     data = prepare(torch.ones(250_000_000))
 
     def read(item):
@@ -135,12 +135,8 @@ def test_eight_jobs_on_a_gigabyte_use_one_copy(prepare):
         parts = re.split(r"\n(?=\w+-\w+ )", Path("/proc/self/smaps").read_text())
         ours = [part for part in parts if "memfd:covey" in part]
         own = sum(int(re.search(r"Anonymous: +(\d+)", part)[1]) for part in ours) * 1024
-        wait_until(lambda: set(os.listdir("/dev/shm")) <= names)  # other tests' files come and go
-        return total, is_shared(data), own, owners_bytes()
-
-    def owners_bytes(pid=os.getpid()):  # noqa: B008
-        files = [path for path in Path(f"/proc/{pid}/fd").iterdir() if path.exists()]
-        return sum(f.stat().st_blocks * 512 for f in files if "memfd:covey " in os.readlink(f))
+        assert named_memory("self") | named_memory(owner) <= names
+        return total, is_shared(data), own, shared_bytes(owner)
 
     results = covey.map(read, [(i, data) for i in range(8)], max_jobs=8)
     assert {result[:3] for result in results} == {(2 * 244_141, True, 0)}

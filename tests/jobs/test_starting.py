@@ -275,7 +275,8 @@ def test_job_works_outside_a_job():
 
 def test_a_server_that_cannot_start_says_why(monkeypatch, tmp_path):
     monkeypatch.setattr(server, "_current", None)  # so that later tests get the good one back
-    Path("sitecustomize.py").write_text("import os; os.write(2, b'bad site'); os._exit(1)")
+    slow_end = "os.closerange(3, 1000); time.sleep(0.3); os.write(2, b'bad site'); os._exit(1)"
+    Path("sitecustomize.py").write_text(f"import os, time; {slow_end}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(RuntimeError, match="bad site"):
         covey.map(abs, [0])
@@ -328,8 +329,7 @@ def test_an_edit_during_the_run_reaches_no_job(monkeypatch, tmp_path):
     for name in ("early", "late"):
         Path(f"edited_{name}.py").write_text("def version(): return 'old'")
     early = importlib.import_module("edited_early")
-    monkeypatch.delitem(sys.modules, "edited_early")
-    monkeypatch.setitem(sys.modules, "edited_early", early)
+    monkeypatch.setitem(sys.modules, "edited_early", sys.modules.pop("edited_early"))
 
     def work(_):
         import edited_late

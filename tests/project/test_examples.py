@@ -69,6 +69,7 @@ def test_an_example_with_its_own_step_learns_natively(line, error, most, run_mai
 
 def test_the_pbt_example_reads_both_versions_of_cifar_and_runs_as_jobs(tmp_path, run_main):
     labels = torch.arange(40, dtype=torch.uint8) % 10
+    labels[36:] = 10  # no member gets a held-out row right, so the last to report always copies
     pixels = torch.randint(256, [40, 3072], dtype=torch.uint8)
     for name in ("data_batch_1", "test_batch"):
         for folder in ("binary", "python"):

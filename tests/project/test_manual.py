@@ -1,5 +1,6 @@
 """The manual's code, signatures, messages and links. tests/backends runs what needs a cluster."""
 
+import functools
 import inspect
 import json
 import operator
@@ -35,6 +36,8 @@ def follow(gpus, monkeypatch):
     shell = dict(os.environ)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     Path("train.py").write_text(TRAIN)
+    # Otherwise each call would draw a seed, and now and then a job would miss its mark.
+    monkeypatch.setattr(covey, "map", functools.partial(covey.map, seed=0))
 
     def follow_page(page, **names):
         names["__name__"] = "__main__"
@@ -87,8 +90,8 @@ def test_the_recipes(follow):
     assert torch.allclose(names["second"], names["pair"][1:].predict(names["x"])[0])
     assert names["first"].shape == (1000, 4)
     pair = [Path(job["log"]).read_text() for job in ps("runs/pair")]
-    assert [sorted(re.findall(r"0.9 (\d)", log)) for log in pair] == [["0", "1"]] * 2
-    assert sorted(log.split()[-1] for log in pair) == ["0,1", "2,3"]
+    ranks = sorted(sorted(re.findall(r"accuracy 0\.9 (.*)", log)) for log in pair)
+    assert ranks == [["0 0,1", "1 0,1"], ["0 2,3", "1 2,3"]]
 
 
 @pytest.mark.slow

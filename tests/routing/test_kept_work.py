@@ -1,6 +1,7 @@
 """What a fleet keeps from call to call saves work, and never goes stale."""
 
 import copy
+import gc
 import sys
 
 import pytest
@@ -13,6 +14,7 @@ from covey._engines.native.binding import Binding
 from covey._engines.native.fast_step import NativeStep
 from covey._routing.choice import Choice
 from covey._routing.member_guards import MemberGuards
+from covey._trace import plan
 from parity import labelled, perceptron, sgd
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -40,16 +42,20 @@ CALLS = {
 
 def python_calls(action):
     calls = []
+    gc.disable()  # or it might run the finalizers of an earlier test's objects
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
         action()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return [name for name in calls if not name.startswith("<")]
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_call_on_unchanged_members_runs_no_python_for_each(name):
+def test_a_call_on_unchanged_members_runs_no_python_for_each(name, monkeypatch):
+    monkeypatch.setattr(plan, "_POLL_SECONDS", 600)  # since each poll runs a little Python
+
     def count(members):
         fleet = fleet_of(members)
         for _ in range(3):
