@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
 import covey
@@ -42,7 +43,7 @@ def test_a_value_follows_into_the_optimizer_and_layers_that_were_given_it(decay)
         optimizer = torch.optim.AdamW(
             groups, config["learning_rate"], (config["beta"], 0.25), weight_decay=config["wd"]
         )
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, decay)
+        scheduler = ExponentialLR(optimizer, decay)
         state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
         for epoch in range(covey.job().resume(state), 3):
             first, second = optimizer.param_groups
@@ -159,3 +160,59 @@ def test_a_run_says_so_if_all_its_scores_are_nan(has_policy, last, caplog):
     covey.map(train, [math.nan, last], policy=policy)
     assert caplog.text.count("every job's last loss is NaN") == math.isnan(last)
     assert "epoch" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("optimizers", "keys"),
+    [
+        (2, ["lr", "other"]),
+        (2, ["second.lr", "lr"]),
+        (2, ["lr"]),
+        (1, ["lr", "other"]),
+        (1, ["other"]),
+    ],
+)
+def test_each_of_two_rates_is_what_the_config_says(optimizers, keys):
+    def train(config):
+        groups = [{"params": [torch.zeros(1)], "lr": config[key]} for key in ("lr", "other")]
+        made = [
+            torch.optim.SGD(own) for own in ([groups], [groups[:1], groups[1:]])[optimizers - 1]
+        ]
+        state = dict(zip(("first", "second"), made, strict=False))
+        state |= {f"scheduler.{i}": ExponentialLR(each, 0.5) for i, each in enumerate(made)}
+        for epoch in range(covey.job().resume(state), 3):
+            used = [group["lr"] * 2**epoch for each in made for group in each.param_groups]
+            assert "second.lr" in keys or used[1] == pytest.approx(config["other"])
+            for part in state.values():
+                part.step()
+            used = [group["lr"] for each in made for group in each.param_groups]
+            covey.job().report({"loss": covey.job().index}, state=state)
+            assert epoch != 1, "to resume from here"
+        return used
+
+    policy = covey.PBT({key: covey.uniform(0.01, 9) for key in keys}, metric="loss", mode="min")
+    items = [{"lr": 0.5, "other": 0.1}, {"lr": 0.25, "other": 0.2}]
+    results = covey.map(train, items, policy=policy, max_jobs=1, retries=1, seed=0)
+    # An option's own key is its present value, which has been halved twice. Others are unscheduled.
+    claimed = results.lineage[0].config | results.lineage[1].config
+    first = claimed["lr"] / (2 if "lr" in keys else 8)
+    second = claimed["second.lr"] / 2 if "second.lr" in keys else claimed["other"] / 8
+    assert results[1] == pytest.approx([first, second])
+
+
+def test_two_keys_for_one_option_are_refused():
+    def train(config):
+        score({"optimizer": torch.optim.SGD([torch.zeros(1)], config["rate"])})
+
+    assert "cannot vary 'lr': 'rate' names the same" in vary(train, "lr", "rate")[0].message
+
+
+def test_a_value_follows_into_a_loss_that_is_not_in_the_state():
+    def train(config):
+        loss = nn.CrossEntropyLoss(label_smoothing=config["smoothing"])
+        score()
+        return loss.label_smoothing
+
+    results = vary(train, "smoothing")
+    assert results == [0.5, results.lineage[0].config["smoothing"]]
+    assert results[1] not in (0.25, 0.5)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from covey._base import nested
 from covey._base.bytecode import is_library, names_in, own_classes
+from covey._base.heap import instances_of
 from covey._search import lineage
 from covey._search.lineage import Values
-from covey._search.optimizer_options import Option, is_number, plain
+from covey._search.optimizer_options import Option, Place, is_number, plain
 from covey._search.space import Range
 from covey._search.states import Parts, is_optimizer, split_path
 
@@ -107,24 +108,55 @@ def find_option(key: str, parts: Parts, given: Any = None) -> Option | None:
     return Option(name, optimizers, schedulers, given) if optimizers else None
 
 
-def _options_holding(value: float, parts: Parts) -> Iterator[Option]:
+def floats_in(config: Any) -> list[float]:
+    return [value for _, value in nested.leaves(config) if isinstance(value, float)]
+
+
+def _holds(optimizer: Any, value: float) -> bool:
+    """A quick test, since a config may have hundreds of floats."""
+    entries = (held for group in optimizer.param_groups for held in group.values())
+    return any(
+        each is value for held in entries for each in (held if isinstance(held, tuple) else [held])
+    )
+
+
+def options_holding(value: float, parts: Parts, floats: Sequence[float]) -> Iterator[Option]:
+    """The options that were given this very object. Some groups may have been given another of the
+    config's `floats`, as a backbone's rate is. One that the job computed could depend on it."""
+    others = [each for each in floats if each is not value]
     for title, optimizer in parts.items():
+        if not (is_optimizer(optimizer) and _holds(optimizer, value)):
+            continue
         for name, held in getattr(optimizer, "defaults", {}).items():
-            places = [f".{i}" for i in range(len(held))] if isinstance(held, tuple) else [""]
-            for place in places if is_optimizer(optimizer) else ():
+            for place in [f".{i}" for i in range(len(held))] if isinstance(held, tuple) else [""]:
                 option = find_option(f"{title}.{name}{place}", parts, value)
-                if option and option.is_made_from(value) and not option.obstacle():
-                    yield option
+                option = option and option.without(option.places_made_from(others))
+                if not (option and option.is_made_from(value)):
+                    continue
+                own = option.without({*option.places()} - {*option.places_made_from([value])})
+                if own and not own.obstacle():
+                    yield own
 
 
-def _attributes_holding(value: float, parts: Parts) -> Iterator[Attribute]:
+def _attributes_holding(value: float, modules: Iterable[nn.Module]) -> Iterator[Attribute]:
     """The modules' attributes that hold this very object, and that a forward pass reads."""
-    for model in parts.values():
-        for module in model.modules() if isinstance(model, nn.Module) else ():
-            for name in [name for name, held in vars(module).items() if held is value]:
-                code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-                if _is_layer(module) or (code and name in names_in(code)):
-                    yield Attribute(module, name)
+    for module in modules:
+        for name in [name for name, held in vars(module).items() if held is value]:
+            code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+            if _is_layer(module) or (code and name in names_in(code)):
+                yield Attribute(module, name)
+
+
+def _modules_in_training(parts: Parts) -> Iterable[nn.Module]:
+    """A job's loss has no state, and so is seldom among its parts."""
+    models = (part for part in parts.values() if isinstance(part, nn.Module))
+    losses = (each for each in instances_of(nn.Module) if type(each).__name__.endswith("Loss"))
+    modules = itertools.chain(*(model.modules() for model in models), losses)
+    return {id(module): module for module in modules}.values()
+
+
+def _overlap(key: str, other: str) -> ValueError:
+    return ValueError(f"PBT cannot vary {key!r}: {other!r} names the same option")
 
 
 class Batching(dict[str, Any]):
@@ -163,6 +195,22 @@ class Hyperparameters:
             for key, target in self._targets.items()
             if not target or (key in self.attributes and self._is_nested(key))
         }
+        if len(space) > 1:
+            self._part_options()
+
+    def _part_options(self) -> None:
+        """Gives each group to the key that names it most closely, since two keys would each scale
+        what the other has set."""
+        taken: dict[Place, str] = {}
+        for key, holders in self._passed_to.items():
+            for place in (p for each in holders if isinstance(each, Option) for p in each.places()):
+                if taken.setdefault(place, key) != key:
+                    raise _overlap(key, taken[place])
+        for key, option in sorted(self._options.items(), key=lambda each: len(each[1].optimizers)):
+            if not (rest := option.without(taken)):
+                raise _overlap(key, taken[option.places()[0]])
+            self._options[key] = self._targets[key] = rest
+            taken |= dict.fromkeys(rest.places(), key)
 
     def _is_nested(self, key: str) -> bool:
         return self._config is not None and len(nested.path_to(self._config, key)) > 1
@@ -183,7 +231,8 @@ class Hyperparameters:
             for holder in (earlier._passed_to.get(key, []) if earlier else [])
             if isinstance(holder, Option) and any(holder.optimizers[0] is p for p in parts.values())
         ]
-        return [*(known or _options_holding(value, parts)), *_attributes_holding(value, parts)]
+        options = known or options_holding(value, parts, floats_in(self._config))
+        return [*options, *_attributes_holding(value, _modules_in_training(parts))]
 
     def holders(self, key: str) -> list[Option | Attribute]:
         """The options and attributes that apply the key's value. With none, the job applies it."""

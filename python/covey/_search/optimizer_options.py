@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +19,8 @@ _SOURCES = {("lr", None): _RATES, ("momentum", None): _MOMENTA, ("betas", 0): _M
 _ALSO_SCALED = {"eta_min", "lr_min", "warmup_lr_init", "warmup_steps"}
 
 Slot = tuple[Any, Any]  # a dict or a list, and a key
+# An option in one group: the optimizer's id, the group's number, and the option's name.
+Place = tuple[int, int, str]
 
 
 def plain(value: Any) -> Any:
@@ -30,19 +32,27 @@ def is_number(value: Any) -> bool:
     return is_float or (isinstance(value, numbers.Real) and not isinstance(value, bool))
 
 
-def _scaled(rates: Any, factor: float) -> Any:
+def _scaled(rates: Any, factor: float, groups: Sequence[int]) -> Any:
+    """A rate that all groups share goes with the first."""
     if isinstance(rates, list):
-        return [rate * factor for rate in rates]
-    return rates * factor if isinstance(rates, float) else rates
+        return [rate * factor if number in groups else rate for number, rate in enumerate(rates)]
+    return rates * factor if isinstance(rates, float) and 0 in groups else rates
 
 
 class Option:
     """The option's value is that of one group, the anchor. Other groups keep their ratios to it."""
 
     def __init__(
-        self, name: str, optimizers: Sequence[Any], schedulers: Sequence[Any], given: Any
+        self,
+        name: str,
+        optimizers: Sequence[Any],
+        schedulers: Sequence[Any],
+        given: Any,
+        left_out: Collection[Place] = (),
     ) -> None:
         """`name` may end in a position, as in "betas.0". `given` is its value in a job's item."""
+        self._full_name, self._given, self._left_out = name, given, left_out
+        self._outer_schedulers = schedulers
         self._name, _, position = name.partition(".")
         self._position = int(position) if position else None
         self.optimizers = optimizers
@@ -54,6 +64,27 @@ class Option:
         if given is not None and is_number(given) and given:
             holds_given = [given in values for values in self._values(self._slots())]
             self._given_group = holds_given.index(True) if any(holds_given) else None
+
+    def _numbers(self, optimizer: Any) -> Sequence[int]:
+        """Those of the optimizer's groups that the option covers."""
+        every = range(len(optimizer.param_groups))
+        if not self._left_out:
+            return every
+        return [n for n in every if (id(optimizer), n, self._full_name) not in self._left_out]
+
+    def places(self) -> list[Place]:
+        return [(id(o), n, self._full_name) for o in self.optimizers for n in self._numbers(o)]
+
+    def without(self, places: Collection[Place]) -> "Option | None":
+        """The option in its other groups, if it has any."""
+        kept = [place for place in self.places() if place not in places]
+        if len(kept) == len(self.places()):
+            return self
+        if not kept:
+            return None
+        optimizers = [each for each in self.optimizers if any(p[0] == id(each) for p in kept)]
+        left_out = {*self._left_out, *places}
+        return Option(self._full_name, optimizers, self._outer_schedulers, self._given, left_out)
 
     def _weights(self, slots: list[list[Slot]], values: list[list[Any]]) -> list[float]:
         """Numbers in the proportions of the groups' values."""
@@ -83,7 +114,8 @@ class Option:
         slots = []
         for optimizer in self.optimizers:
             lists = self._lists(optimizer) if self._schedulers else ()
-            for number, group in enumerate(optimizer.param_groups):
+            for number in self._numbers(optimizer):
+                group = optimizer.param_groups[number]
                 own: list[Slot] = [(group, self._name)]
                 if not group.keys().isdisjoint(self._in_groups):
                     own += [(group, name) for name in self._in_groups if name in group]
@@ -146,6 +178,11 @@ class Option:
         given = self._unscheduled()
         return any(v is value for v in given) and all(v is value or v == 0 for v in given)
 
+    def places_made_from(self, values: Sequence[float]) -> list[Place]:
+        """The groups that were given one of these very objects."""
+        given = zip(self.places(), self._unscheduled(), strict=True)
+        return [place for place, own in given if any(own is value for value in values)]
+
     def has_scheduler(self) -> bool:
         return bool(self._in_groups) and any(map(self._own_schedulers, self.optimizers))
 
@@ -188,7 +225,8 @@ class Option:
             for scheduler in self._own_schedulers(optimizer):
                 set_last_rates(scheduler, [group["lr"] for group in optimizer.param_groups])
                 for name in _ALSO_SCALED & vars(scheduler).keys() if current else ():
-                    vars(scheduler)[name] = _scaled(vars(scheduler)[name], value / current)
+                    rates, groups = vars(scheduler)[name], self._numbers(optimizer)
+                    vars(scheduler)[name] = _scaled(rates, value / current, groups)
 
     def obstacle(self) -> str | None:
         """Why a scheduler would undo a change, or None if none would."""
