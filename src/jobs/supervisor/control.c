@@ -88,7 +88,9 @@ static covey_status serve(text *answer, supervisor *s, attempt *a, field message
     } else if (equal(verb, "stop")) {
         tell_to_stop(answer, s, a);
     } else if (equal(verb, "paused")) {
-        take_pause(s, a, take_number(&message));
+        take_pause(s, a, message);
+    } else if (equal(verb, "position")) {
+        tell_position(answer, s, a->index);
     } else if (equal(verb, "revise")) {
         revise_copy(s, a, message);
     } else if (equal(verb, "notice")) {

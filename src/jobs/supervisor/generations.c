@@ -145,8 +145,10 @@ void pause_for_others(supervisor *s)
     }
 }
 
-void take_pause(supervisor *s, attempt *a, bool keeps_reports)
+void take_pause(supervisor *s, attempt *a, field message)
 {
+    bool keeps_reports = take_number(&message);
+    keep_position(s, a->index, take_field(&message));
     job_of(s, a)->standing_reports = keeps_reports ? a->reports : 0;
     if (!a->has_paused && !a->stopped)
         a->deadline = now() + TIME_TO_UNWIND;

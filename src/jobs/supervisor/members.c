@@ -104,8 +104,10 @@ void start_member(supervisor *s, attempt *a)
 {
     mark(s, a->index, COVEY_RUNS);
     a->may_resume = job_of(s, a)->attempts > 0;
-    if (!job_of(s, a)->latest_state)
+    if (!job_of(s, a)->latest_state) {
         discard_earlier_reports(s, a);
+        forget_position(s, a->index);
+    }
 }
 
 static void send_standing_reports(supervisor *s, const attempt *a)
@@ -167,6 +169,7 @@ void end_member(supervisor *s, attempt *a, bool has_finished)
     if (has_finished) {
         discard_earlier_reports(s, a);
         replace_state(s, a->index, &job_of(s, a)->best_state, 0);
+        forget_position(s, a->index);
         keep_for_a_while(s, a->index);
         s->population.finished++;
     } else {

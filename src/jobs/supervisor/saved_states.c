@@ -3,11 +3,12 @@
 #include "jobs/supervisor/state.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { NAME_DIGITS = 16 };
+enum { NAME_DIGITS = 16, LONGEST_POSITION = 1 << 20 };
 static const char ENDING[] = ".state";
 
 static file_path folder_of_states(const supervisor *s, int index)
@@ -21,6 +22,34 @@ file_path state_path(const supervisor *s, published state)
         return (file_path){""};
     return path_of("%s/%016" PRIx64 "%s", folder_of_states(s, state.index).string,
                    (uint64_t)state.name, ENDING);
+}
+
+static file_path position_path(const supervisor *s, int index)
+{
+    return path_of("%s/position", folder_of_states(s, index).string);
+}
+
+/* A position serves only for a check, so a run goes on without one that cannot be written. */
+void keep_position(const supervisor *s, int index, field position)
+{
+    if (!position.length)
+        return;
+    SCOPED_FD int fd =
+        open(position_path(s, index).string, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (fd >= 0 && !write_all(fd, position.data, position.length))
+        forget_position(s, index);
+}
+
+void tell_position(text *answer, const supervisor *s, int index)
+{
+    SCOPED text position = {0};
+    text_read_file(&position, position_path(s, index).string, LONGEST_POSITION);
+    PACK(answer, BYTES(field_of(&position)));
+}
+
+void forget_position(const supervisor *s, int index)
+{
+    unlink(position_path(s, index).string);
 }
 
 void release_state(void *owner, int index, int64_t name)
@@ -96,6 +125,7 @@ void delete_all_states(supervisor *s)
         release_all_states(s, index);
         for (int i = 0; i < p->released.count; i++)
             delete_state(s, p->released.items[i]);
+        forget_position(s, index);
         rmdir(folder_of_states(s, index).string);
     }
     rmdir(folder_path(s->folder, "states").string);

@@ -387,12 +387,16 @@ void end_wait(attempt *a);
 void advance_generation(supervisor *s);
 /* Call it after jobs are placed. It pauses waiting members for those that found no place. */
 void pause_for_others(supervisor *s);
-void take_pause(supervisor *s, attempt *a, bool keeps_reports);
+void take_pause(supervisor *s, attempt *a, field message);
 void end_as_paused(job_end *end, text *message, supervisor *s, const attempt *a);
 bool follows_pause(const job *j);
 
 /* saved_states.c */
 file_path state_path(const supervisor *s, published state); /* "" for no state */
+/* A position says where in its code a job was last paused. Only the job reads it. */
+void keep_position(const supervisor *s, int index, field position);
+void tell_position(text *answer, const supervisor *s, int index);
+void forget_position(const supervisor *s, int index);
 bool has_states(const supervisor *s);
 /* The next sweep deletes a released state, unless something else needs it. `owner` is `s`. */
 void release_state(void *owner, int index, int64_t name);

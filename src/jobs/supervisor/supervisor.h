@@ -31,7 +31,8 @@
  *   stop TOKEN -> stop BEST_PATH             (from one that is outdone, and would train on)
  *   await TOKEN CONFIG -> nothing | copy PATH | pause
  *                                            (under synchronous PBT, as a generation ends)
- *   paused TOKEN KEEPS_REPORTS               (from one that must pause, and would train on)
+ *   paused TOKEN KEEPS_REPORTS POSITION      (from one that must pause, and would train on)
+ *   position TOKEN -> POSITION               (of its last pause)
  *   copied TOKEN STATE VALUES CONFIG
  *   revise TOKEN VALUES CONFIG               (its last copy; no VALUES takes that back)
  *   fetch TOKEN INDEX -> PATH                (of its latest state; "" is the job's own INDEX)

@@ -1,19 +1,17 @@
 """The random generators of a job, which go on from where its saved state left them."""
 
 import collections
-import inspect
 import pickle
 import random
-import sys
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-_DEEPEST, _LONGEST_COLLECTION, _MOST_OBJECTS = 5, 256, 20_000
-_HOLD_NONE = (str, int, float, type, types.ModuleType, types.FunctionType, torch.Tensor)
+from covey._jobs.process import frames
+
+_DEEPEST, _MOST_OBJECTS = 5, 20_000
 
 # For each kind of generator: how to get its state, and how to set it.
 _KINDS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -42,35 +40,12 @@ def _kind_of(value: Any) -> type | None:
     return None if random.SystemRandom in bases else next((b for b in bases if b in _KINDS), None)
 
 
-def _variables(frame: types.FrameType | None) -> Iterator[tuple[str, Any]]:
+def _variables() -> Iterator[tuple[str, Any]]:
     """The variables of the job's own functions on the stack, and of their modules."""
-    while frame:
-        if not str(frame.f_globals.get("__name__")).startswith("covey."):
-            names = frame.f_locals
-            yield from [(f"{frame.f_code.co_name}:{name}", names[name]) for name in names]
-            # Before Python 3.13 this is a copy, which would keep alive what the job deletes.
-            is_copy = type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-            if is_copy and sys.getrefcount(names) <= 3:
-                names.clear()
-            module = frame.f_globals
-            yield from [(f"{module.get('__name__')}.{name}", module[name]) for name in list(module)]
-        frame = frame.f_back
-
-
-def _contents(value: Any) -> dict[Any, Any]:
-    """What a container or an object holds, read without running any of the job's code."""
-    if issubclass(type(value), _HOLD_NONE):
-        return {}
-    if type(value) in (list, tuple):
-        return dict(enumerate(value)) if len(value) <= _LONGEST_COLLECTION else {}
-    try:
-        held = (
-            value if issubclass(type(value), dict) else object.__getattribute__(value, "__dict__")
-        )
-    except AttributeError:
-        return {}
-    is_short = isinstance(held, dict) and dict.__len__(held) <= _LONGEST_COLLECTION
-    return {k: v for k, v in dict.items(held) if type(k) in (str, int)} if is_short else {}
+    for frame in frames.stack():
+        names, module = frames.local_variables(frame), frame.f_globals
+        yield from [(f"{frame.f_code.co_name}:{name}", names[name]) for name in names]
+        yield from [(f"{module.get('__name__')}.{name}", module[name]) for name in list(module)]
 
 
 def _rank() -> int:
@@ -92,7 +67,7 @@ class Generators:
         """Names each generator by its path from a variable or from one of the `holders`, which is
         the same in every attempt."""
         queue = collections.deque((str(number), each, 0) for number, each in enumerate(holders))
-        queue.extend((*each, 0) for each in _variables(sys._getframe()))
+        queue.extend((*each, 0) for each in _variables())
         seen = {id(generator) for generator, _ in self._all.values()}
         while queue and len(seen) < _MOST_OBJECTS:
             path, value, depth = queue.popleft()
@@ -102,7 +77,8 @@ class Generators:
             if kind := _kind_of(value):
                 self._all[f"{path} {kind.__name__}"] = value, kind
             elif depth < _DEEPEST:
-                queue.extend((f"{path}.{k}", v, depth + 1) for k, v in _contents(value).items())
+                held = frames.contents(value).items()
+                queue.extend((f"{path}.{name}", inner, depth + 1) for name, inner in held)
 
     def save(self) -> bytes:
         """The states as bytes, since torch.save would visit each of their thousand numbers."""

@@ -1,6 +1,7 @@
-"""Finds the training loop of the function that called `job.resume`, and follows its passes."""
+"""The loops of a running function: which it is in, what they carry, and where a pass begins."""
 
 import dis
+import functools
 import itertools
 import re
 import sys
@@ -11,126 +12,135 @@ from typing import Any
 from covey._base.bytecode import instructions
 
 _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
-_ARGUMENTS = ("LOAD_", "BUILD_", "BINARY_SUBSCR", "FORMAT_", "PRECALL", "PUSH_NULL", "KW_NAMES")
-_OF_A_VARIABLE = re.compile("(LOAD|STORE)_(FAST|DEREF|NAME|GLOBAL)")
-_Code = list[dis.Instruction]
+_OF_A_VARIABLE = frozenset([*dis.haslocal, *dis.hasfree])
+_NEVER_FALL_THROUGH = (
+    *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"),
+    *("RETURN_", "RAISE_", "RERAISE"),
+)
+_OF_A_TARGET = ("UNPACK_", "STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
+_instructions = functools.lru_cache(maxsize=64)(instructions)
 
 
-def _names_of(step: dis.Instruction) -> tuple[Any, ...]:
+def _names_of(step: dis.Instruction) -> list[str]:
     """From Python 3.13, one instruction may load or store two variables."""
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    values = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return [value for value in values if type(value) is str]
 
 
-def _uses_of_value(code: _Code, at: int) -> Iterator[int]:
-    """Where the value of the instruction `at` is on the stack: there, or wherever the variable
-    that takes it is read."""
-    if not code[at + 1].opname.startswith("STORE_"):
-        yield at
-        return
-    name = _names_of(code[at + 1])[0]
-    for later in range(at + 1, len(code)):
-        names = _names_of(code[later])[later == at + 1 :]
-        if not (_OF_A_VARIABLE.match(code[later].opname) and name in names):
-            continue
-        if "LOAD_" not in code[later].opname:
-            return
-        yield later
+def _is_read(step: dis.Instruction, name: str) -> bool | None:
+    """Whether the instruction reads the variable or replaces it. None if it does neither."""
+    if step.opcode not in _OF_A_VARIABLE:
+        return None
+    # A comprehension only sets aside the variable that has its own one's name.
+    verbs = re.findall("LOAD(?!_FAST_AND_CLEAR)|STORE|DELETE", step.opname)
+    uses = zip(verbs, _names_of(step), strict=False)
+    return next((verb == "LOAD" for verb, each in uses if each == name), None)
 
 
-def _name_before(code: _Code, at: int) -> Any:
-    """What was loaded just before the expression that ends at `at`."""
-    pushed = 0
-    for step in reversed(code[: at + 1]):
-        if pushed > 0 and step.opname != "PUSH_NULL":
-            return step.argval
-        pushed += dis.stack_effect(step.opcode, step.arg)
-    return None
+def line_of(frame: types.FrameType) -> list[Any]:
+    """The function's name and its line, counting only lines with code. So a new comment, after
+    which a run still resumes, changes nothing."""
+    lines = {line for *_, line in frame.f_code.co_lines() if line}
+    return [frame.f_code.co_name, sum(line < frame.f_lineno for line in lines)]
 
 
-def _adds_one(code: _Code, at: int) -> bool:
-    is_add = code[at + 1].opname == "BINARY_ADD" or code[at + 1].argrepr == "+"
-    return is_add and code[at].argval == 1 and code[at].opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+class Place:
+    """The instruction at which a function stands. It does not keep the function's variables."""
 
+    def __init__(self, frame: types.FrameType) -> None:
+        self.code, self._offset = frame.f_code, frame.f_lasti
 
-def _end_of_calls(code: _Code, at: int) -> int:
-    """The last instruction of the calls to which the value of `at` is passed."""
-    while at + 2 < len(code):
-        if _adds_one(code, at + 1):
-            at += 2
-        elif code[at + 1].opname.startswith((*_ARGUMENTS, "CALL", "GET_ITER")):
-            at += 1
-        else:
-            break
-    return at
+    @functools.cached_property
+    def _steps(self) -> list[dis.Instruction]:
+        return _instructions(self.code)
 
+    def _line_at(self, offset: int) -> int | None:
+        return next(line for start, end, line in self.code.co_lines() if start <= offset < end)
 
-def _loop_that_starts_at(code: _Code, call: int) -> tuple[int | None, int]:
-    """The offset of the `for` loop whose range plainly starts at the call's value, and whether it
-    adds one to that. A progress bar may wrap the range."""
-    for at in _uses_of_value(code, call):
-        if _name_before(code, at) not in ("range", "trange", "count"):
-            continue
-        is_alone = _names_of(code[at])[-1] == _names_of(code[call + 1])[0] or at == call
-        for use in _uses_of_value(code, _end_of_calls(code, at)):
-            if (loop := code[_end_of_calls(code, use) + 1]).opname == "FOR_ITER":
-                return loop.offset, int(is_alone and _adds_one(code, at + 1))
-    return None, 0
+    def _for_loops(self) -> Iterator[tuple[list[str], set[str]]]:
+        for at, loop in enumerate(self._steps):
+            if loop.opname == "FOR_ITER" and loop.offset < self._offset < loop.argval:
+                body, line = self._steps[at + 1 :], self._line_at(loop.offset)
+                stores = itertools.takewhile(lambda s: s.opname.startswith(_OF_A_TARGET), body)
+                start = min(start for start, _, each in self.code.co_lines() if each == line)
+                header = [step for step in self._steps[:at] if step.offset >= start]
+                yield (
+                    [name for step in stores for name in _names_of(step)],
+                    {name for step in header for name in _names_of(step)},
+                )
 
+    def loop_variables(self) -> dict[str, set[str]]:
+        """The variables of the `for` loops around it, each with the names in its loop's header."""
+        return {name: header for targets, header in self._for_loops() for name in targets}
 
-class Loop:
-    """The loop of the function that called `resume`."""
+    def will_read(self, name: str) -> bool:
+        """Whether the function may read the variable before it assigns to it."""
+        index = {step.offset: at for at, step in enumerate(self._steps)}
+        pending, seen = [sum(offset <= self._offset for offset in index) - 1], set()
+        is_replaced = False
+        while pending:
+            if (at := pending.pop()) in seen or at == len(self._steps):
+                continue
+            seen.add(at)
+            if is_read := _is_read(step := self._steps[at], name):
+                return True
+            if is_read is not None:
+                is_replaced = True
+            elif step.opname == "GET_ITER" and self._steps[at + 1].opname == "FOR_ITER":
+                pending.append(at + 2)  # a loop is taken to run at least once
+            else:
+                pending += [index[step.argval]] if step.opcode in _JUMPS else []
+                pending += [] if step.opname.startswith(_NEVER_FALL_THROUGH) else [at + 1]
+        is_shared = name in (*self.code.co_cellvars, *self.code.co_freevars)
+        return not is_replaced and (is_shared or name not in self.code.co_varnames)
 
-    def __init__(self, caller: types.FrameType) -> None:
-        self._code = caller.f_code  # and not the frame, which would keep its variables alive
-        code = instructions(self._code)
-        call = sum(step.offset <= caller.f_lasti for step in code) - 1
-        self.ignores_start = code[call + 1].opname == "POP_TOP"
-        self._from_start, self._first_epoch = _loop_that_starts_at(code, call)
+    def _jumps(self) -> list[dis.Instruction]:
+        return [step for step in self._steps if step.opcode in _JUMPS]
 
-    def _frame(self) -> types.FrameType | None:
-        frame: types.FrameType | None = sys._getframe()
-        while frame and frame.f_code is not self._code:
-            frame = frame.f_back
-        return frame
+    def names_in_conditions(self) -> set[str]:
+        """The attributes and keys in the statements that decide whether it is reached."""
+        past = (jump for jump in self._jumps() if jump.offset < self._offset < jump.argval)
+        lines = {self._line_at(jump.offset) for jump in past}
+        spans = [range(start, end) for start, end, line in self.code.co_lines() if line in lines]
+        steps = (step for step in self._steps if any(step.offset in span for span in spans))
+        return {name for s in steps if s.opcode not in _OF_A_VARIABLE for name in _names_of(s)}
 
-    def counters(self) -> dict[int | None, int]:
-        """The variables of the `for` loops that the function is in, by the loops' offsets."""
-        if (frame := self._frame()) is None:
-            return {}
-        values: dict[int | None, Any] = {
-            loop.offset: frame.f_locals.get(_names_of(store)[0])
-            for loop, store in itertools.pairwise(instructions(self._code))
-            if loop.opname == "FOR_ITER" and store.opname.startswith("STORE_")
-            if loop.offset < frame.f_lasti < loop.argval
-        }
-        return {offset: value for offset, value in values.items() if type(value) is int}
+    def later_loops(self) -> list[range]:
+        """The offsets of the loops that begin after it, and that report, if any plainly does."""
+        backward = (jump for jump in self._jumps() if self._offset < jump.argval <= jump.offset)
+        loops = [range(jump.argval, jump.offset + 1) for jump in backward]
+        reports = [step.offset for step in self._steps if "report" in _names_of(step)]
+        return [loop for loop in loops if any(offset in loop for offset in reports)] or loops
 
-    def epoch(self) -> int | None:
-        """The pass, from 0, of the loop that starts at what `resume` gave."""
-        counter = self.counters().get(self._from_start)
-        return None if counter is None else counter - self._first_epoch
+    def before_next_pass(self, frame: types.FrameType, action: Callable[[], None]) -> None:
+        exits = [jump.offset for jump in self._jumps() if jump.argval > self._offset]
+        back = [jump.offset for jump in self._jumps() if jump.argval <= self._offset]
+        last = max([self._offset, *back])
+        tests = set(map(self._line_at, exits))  # these lines may yet leave the loop
 
-    def before_next_pass(self, action: Callable[[], None]) -> None:
-        """Does nothing if the report comes from elsewhere, as from a trainer's callback."""
-        if (frame := self._frame()) is None:
-            return
-        report = frame.f_lasti
-        jumps = [each for each in instructions(self._code) if each.opcode in _JUMPS]
-        exits = [jump.offset for jump in jumps if jump.argval > report]
-        loop_end = max((jump.offset for jump in jumps if jump.argval <= report), default=0)
-        # These lines may yet leave the loop.
-        tests = {
-            line
-            for start, end, line in self._code.co_lines()
-            if any(start <= offset < end for offset in exits)
-        }
-
-        def on_event(frame: types.FrameType, event: str, _: Any) -> Any:
-            if frame.f_lasti > max(loop_end, report):
-                sys.settrace(None)  # which would slow down what follows the loop
-            elif event == "line" and frame.f_lasti <= report and frame.f_lineno not in tests:
+        def on_line(frame: types.FrameType) -> bool:
+            if frame.f_lasti <= self._offset and frame.f_lineno not in tests:
                 action()
-            return on_event
+            return frame.f_lasti <= last
 
-        frame.f_trace = on_event
+        Tracing(frame, on_line)
+
+
+class Tracing:
+    """Calls `on_line` before each line of one frame, for as long as that gives True."""
+
+    def __init__(self, frame: types.FrameType, on_line: Callable[[types.FrameType], bool]) -> None:
+        self._frame: types.FrameType | None = frame
+        self._on_line, self._earlier = on_line, sys.gettrace()
+        frame.f_trace = self._on_event
         sys.settrace(lambda *_: None)  # without which no frame's own function is called
+
+    def _on_event(self, frame: types.FrameType, event: str, _: Any) -> None:
+        if event == "return" or (event == "line" and not self._on_line(frame)):
+            self.stop()
+
+    def stop(self) -> None:
+        """Tracing slows down all Python code."""
+        if self._frame:
+            self._frame.f_trace, self._frame = None, None
+            sys.settrace(self._earlier)

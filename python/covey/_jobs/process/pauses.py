@@ -7,7 +7,6 @@ and a job that has done its last epoch returns.
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from torch import distributed, nn
 from torch.optim import Optimizer
@@ -15,21 +14,24 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from covey._base.heap import instances_of
 from covey._base.torch_internals import nested_schedulers
-from covey._jobs.process.loops import Loop
-from covey._search.states import Parts
+from covey._jobs.process import frames
+from covey._jobs.process.loops import Place
+from covey._jobs.process.positions import Moment, Positions, scheduler_steps
+from covey._search import state_samples
+from covey._search.states import Parts, state_of
 from covey._search.step_hook import before_steps
 
 _SCHEDULER = LRScheduler | ReduceLROnPlateau
 _HOW_TO_RESUME = "write `for epoch in range(job.resume(state), epochs)`"
+_HOW_BACK = (
+    "job.resume gives the number of reports with state=, so compute each counter from that, or "
+    "keep it in an object in state="
+)
 
 
 def has_several_ranks() -> bool:
     is_on = distributed.is_available() and distributed.is_initialized()
     return is_on and distributed.get_world_size() > 1
-
-
-def _scheduler_steps(parts: Parts) -> dict[str, int]:
-    return {name: part.last_epoch for name, part in parts.items() if isinstance(part, _SCHEDULER)}
 
 
 class _Training:
@@ -64,52 +66,66 @@ class _Training:
         return None
 
 
+def _sample(parts: Parts) -> str:
+    return repr(state_samples.of(state_of(parts)))  # as text, a NaN equals itself
+
+
 class Pausing:
-    def __init__(self) -> None:
-        self._loop: Loop | None = None
+    def __init__(self, fail: Callable[[str], None], notice: Callable[[str], None]) -> None:
+        self._fail, self._notice = fail, notice
+        self._caller: types.CodeType | None = None  # and not the frame, which holds its variables
         self._training: _Training | None = None
         self._parts: Parts | None = None
         self._resumes_at = 0
         self._scheduler_steps: dict[str, int] = {}
-        self.start: list[Any] | None = None  # the step and loop counters of the job's first score
-        self._has_scored = False
+        self._sample: str | None = None
+        self.positions: Positions | None = None
 
-    def note_resume(self, caller: types.FrameType, start: list[Any] | None) -> None:
-        self._loop, self._training, self.start = Loop(caller), _Training(), start
+    def note_resume(self, caller: types.FrameType) -> None:
+        self._caller, self._training = caller.f_code, _Training()
 
-    def repetition(self, step: int | None) -> str | None:
-        """Call it at each score. A job that began anew after each pause would never end."""
-        if self._has_scored or self._loop is None:
-            return None
-        counters = self._loop.counters() if self._loop.ignores_start else {}
-        self._has_scored, position = True, [step, list(counters.values())]
-        if position == self.start and position != [None, []]:
-            return f"this one began again at its first step after job.resume; {_HOW_TO_RESUME}"
-        self.start = self.start or position
-        return None
+    def follow(self, caller: types.FrameType, parts: Parts, start: int) -> None:
+        """The trainers' callbacks find their own way back."""
+        if not frames.is_coveys(caller):
+            self.positions = Positions(lambda what: self._fail(f"{what}; {_HOW_BACK}"), self._warn)
+            self.positions.begin(caller, parts, start)
 
-    def prepare(self, parts: Parts | None, resumes_at: int, pause: Callable[[bool], None]) -> None:
-        """`pause` is called when the job would train on, with whether its loop begins a pass."""
-        self._parts, self._scheduler_steps = parts, _scheduler_steps(parts or {})
+    def _warn(self, variable: str) -> None:
+        self._notice(
+            f"a job's variable {variable} starts afresh after each pause of synchronous PBT; "
+            "if it must last, keep it in an object in state="
+        )
+
+    def prepare(
+        self, parts: Parts | None, resumes_at: int, pause: Callable[[Moment], None]
+    ) -> None:
+        """`pause` is called when the job would train on."""
+        self._parts, self._scheduler_steps = parts, scheduler_steps(parts or {})
         self._resumes_at = resumes_at
-        before_steps(instances_of(Optimizer), lambda: pause(False))
-        if self._loop:
-            self._loop.before_next_pass(lambda: pause(True))
+        before_steps(instances_of(Optimizer), lambda: pause(Moment.STEP))
+        if self.positions is None:
+            return
+        self.positions.at_report()
+        if frame := next((each for each in frames.stack() if each.f_code is self._caller), None):
+            self._sample = _sample(parts or {})
+            Place(frame).before_next_pass(frame, lambda: pause(Moment.PASS))
 
-    def obstacle(self, is_between_passes: bool) -> str | None:
+    def obstacle(self, moment: Moment) -> str | None:
         if has_several_ranks():
             return "this one has several processes, and only one of them would get a copy"
-        if self._loop is None or self._training is None:
+        if self._training is None:
             return f"this one has not called job.resume, so it would begin again; {_HOW_TO_RESUME}"
         if self._parts is None:
             return "this one's report has no state= to go on from"
         if lost := self._training.left_out(self._parts):
             return f"this one would lose {lost}; put that in state="
-        if is_between_passes and _scheduler_steps(self._parts) != self._scheduler_steps:
+        if moment != Moment.PASS:
+            return None
+        if scheduler_steps(self._parts) != self._scheduler_steps:
             return "this one would lose a step of its scheduler; call that before job.report"
-        if is_between_passes and (epoch := self._loop.epoch()) not in (None, self._resumes_at):
-            return (
-                f"this one is at pass {epoch} of its loop, and would go on at {self._resumes_at}; "
-                "report with state= once in each pass"
-            )
+        if self._sample and self._sample != _sample(self._parts):
+            return "this one would lose a change of its state; make that before job.report"
         return None
+
+    def position(self, moment: Moment) -> str:
+        return self.positions.at_pause(moment, self._resumes_at) if self.positions else ""

@@ -15,9 +15,10 @@ from covey._base import labels, nested, wire
 from covey._base.heap import instances_of
 from covey._jobs.process import pauses, state_files
 from covey._jobs.process.generators import Generators
+from covey._jobs.process.positions import Moment
 from covey._jobs.results import STOPPED, read_report
 from covey._search import lineage, state_samples, states
-from covey._search.hyperparameters import Hyperparameters, find_option
+from covey._search.hyperparameters import Hyperparameters, find_option, floats_in, options_holding
 from covey._search.optimizer_options import Option, is_number
 from covey._search.policies import PBT, Policy, space_of
 from covey._search.states import Parts, State
@@ -57,7 +58,7 @@ class PopulationJob:
         self._held_at = b""
         self._reports_to_skip = 0
         self._is_synchronous = isinstance(policy, PBT) and policy.synchronous
-        self._pausing = pauses.Pausing()
+        self._pausing = pauses.Pausing(self._fail_to_pause, self._notice)
         self._must_pause = False
 
     @contextlib.contextmanager
@@ -96,7 +97,8 @@ class PopulationJob:
 
     def _find_other_options(self, parts: Parts) -> None:
         """Options outside the space come with a donor's optimizer, and the config must follow."""
-        self._other_options = {}
+        self._other_options, floats = {}, floats_in(self._config)
+        varied = [nested.read(self._config, key) for key in self._space]
         for key, value in nested.leaves(self._config):
             if key in self._space or not is_number(value):
                 continue
@@ -107,6 +109,9 @@ class PopulationJob:
                 is_given = type(value) is float and option and option.is_made_from(value)
             if option and is_given:
                 self._other_options[key] = option
+            elif type(value) is float and not any(value is each for each in varied):
+                for holder in options_holding(value, parts, floats):
+                    self._other_options.setdefault(key, holder)
 
     def _config_json(self) -> str:
         config = labels.describe(self._config)[1]
@@ -139,7 +144,6 @@ class PopulationJob:
             "first": self._first,
             "generators": self._generators.save(),
             "copied": self._copied,
-            "start": self._pausing.start,
         }
         return state_files.publish(contents, self._folder)
 
@@ -177,11 +181,11 @@ class PopulationJob:
             return self._hold(parts)
         counts = self._policy is None or self._policy.metric in metrics
         if counts and self._must_pause:
-            self._pause()
+            self._pause(Moment.SCORE)
         if counts:
             self._check_value_use()
-        if counts and self._is_synchronous and (problem := self._pausing.repetition(step)):
-            self._fail_to_pause(problem)
+        if counts and self._pausing.positions:
+            self._pausing.positions.at_score()
         self._states_reported += parts is not None
         self._last = {
             "step": self._reports + 1 if step is None else step,
@@ -213,13 +217,13 @@ class PopulationJob:
             return False
         return bool(answer) and self._copy(answer[1], parts or {})
 
-    def _pause(self, is_between_passes: bool = False) -> None:
+    def _pause(self, moment: Moment) -> None:
         if self._is_stopped or self._failure:
             return
-        if obstacle := self._pausing.obstacle(is_between_passes):
+        if obstacle := self._pausing.obstacle(moment):
             self._fail_to_pause(obstacle)
         self._is_stopped = True
-        self._ask("paused", is_between_passes)
+        self._ask("paused", moment == Moment.PASS, self._pausing.position(moment))
         raise PolicyStop
 
     def _fail_to_pause(self, problem: str) -> NoReturn:
@@ -262,6 +266,8 @@ class PopulationJob:
         """Gives what the run is to keep of a job whose function has ended."""
         if self._failure:
             raise ValueError(self._failure)
+        if self._pausing.positions and not self._is_stopped:
+            self._pausing.positions.at_end()
         with self._value_use.paused():
             unread = self._value_use.unread()
         if unread and self._copied:  # copied at the last report, so the new values were never used
@@ -308,6 +314,8 @@ class PopulationJob:
             return False
         hyperparameters = self._inspect(parts)
         before = lineage.encode(hyperparameters.read(), self._space)
+        if self._pausing.positions:
+            self._pausing.positions.before_copy()
         states.take_over(parts, donor["state"])
         values = hyperparameters.explore(
             lineage.decode(donor["values"], self._space), self._seed, self._steps
@@ -400,7 +408,7 @@ class PopulationJob:
         self._generators.find_own()
         saved = self._saved()
         if self._is_synchronous:
-            self._pausing.note_resume(caller, (saved or {}).get("start"))
+            self._pausing.note_resume(caller)
         if saved:
             reports = self._resume_counters(saved)
             self._return_to(saved, parts)
@@ -410,7 +418,11 @@ class PopulationJob:
             if not pauses.has_several_ranks():  # which must all load one state
                 self._end_generation(parts)
         if self._must_pause:
-            self._pause(is_between_passes=True)
+            self._pause(Moment.PASS)
+        if self._is_synchronous:
+            self._pausing.follow(caller, parts, self._states_reported)
+        if saved and self._pausing.positions and (position := self._ask("position")[0]):
+            self._pausing.positions.expect(position, is_copy=self._copied is not None)
         if self._must_stop:
             self._await_stop(None)
         return self._states_reported
