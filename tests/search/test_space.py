@@ -1,4 +1,6 @@
+import argparse
 import collections
+import dataclasses
 import math
 
 import numpy as np
@@ -155,3 +157,21 @@ def test_draws_are_those_that_saved_runs_hold():
 def test_bad_spaces(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    width: int
+    name: str
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, argparse.Namespace, Layer])
+def test_a_range_is_drawn_within_any_kind_of_config(kind):
+    width = covey.integer(1, 999)
+    space = {"layer": kind(width=width, name="a"), "fixed": kind(width=1, name="b")}
+    drawn = covey.sample(3, space)
+    plain = covey.sample(3, {"layer": {"width": width}})
+    assert [item["layer"] for item in drawn] == [kind(**item["layer"], name="a") for item in plain]
+    assert drawn[0]["fixed"] is space["fixed"]
+    with pytest.raises(TypeError, match="ranges are for"):
+        covey.grid(layer=[space["layer"]])

@@ -60,6 +60,12 @@ def _entry(holder: Any, name: Any) -> Any:
     return holder[name] if is_mapping(holder) or is_sequence(holder) else getattr(holder, name)
 
 
+def fields_of(value: Any) -> dict[Any, Any]:
+    """The entries of a dict, a dataclass or a Namespace. Any other value has none."""
+    names = _names(value) if isinstance(value, dict) or _is_record(value) else ()
+    return {n: _entry(value, n) for n in names if isinstance(value, dict) or hasattr(value, n)}
+
+
 def path_to(config: Any, key: str) -> Path:
     """Empty if the config has no such value. A name that has dots itself comes first."""
     names: Mapping[str, Any]

@@ -1,5 +1,6 @@
 """Grids and random samples of settings."""
 
+import copy
 import enum
 import itertools
 import math
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from covey._base import labels, libprivate
+from covey._base import labels, libprivate, nested
 from covey._base.text import escaping_errors
 
 _Scale = enum.IntEnum("_Scale", "UNIFORM LOG_UNIFORM INTEGER CHOICE LOG_INTEGER", start=0)
@@ -208,10 +209,14 @@ def _listed(values: Any, what: str, most: int | None = None) -> list[Any]:
     return listed
 
 
-def _holds_range(value: Any) -> bool:
-    if type(value) in (dict, list, tuple):
-        return any(map(_holds_range, value.values() if type(value) is dict else value))
-    return isinstance(value, Range)
+def _holds_range(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, Range | int | float | str) or depth > nested.DEEPEST:
+        return isinstance(value, Range)
+    is_list = type(value) in (list, tuple)
+    inner = value if is_list else nested.fields_of(value).values()
+    return any(
+        _holds_range(each, depth + (type(value) not in (dict, list, tuple))) for each in inner
+    )
 
 
 def _axes_in(lists: Mapping[Any, Any], path: str, axes: list[list[Any]]) -> dict[Any, Any]:
@@ -254,6 +259,7 @@ def sample(n: int, space: Mapping[str, Any], *, seed: int = 0) -> list[dict[str,
         raise TypeError("sample's space must map names to ranges, as in {'lr': uniform(0, 1)}")
     libprivate.check_job_count(n)
     stream = operator.index(seed) % 2**64
+    constants: set[int] = set()  # each is searched for ranges once, since it may hold data
 
     def draw(value: Any, path: str, index: int) -> Any:
         if isinstance(value, Range):
@@ -262,6 +268,14 @@ def sample(n: int, space: Mapping[str, Any], *, seed: int = 0) -> list[dict[str,
             return {key: draw(inner, f"{path}.{key}", index) for key, inner in value.items()}
         if type(value) in (list, tuple):
             return type(value)(draw(inner, f"{path}.{i}", index) for i, inner in enumerate(value))
-        return value
+        if id(value) in constants or not _holds_range(value):
+            constants.add(id(value))
+            return value
+        fields = nested.fields_of(value).items()
+        drawn = {key: draw(inner, f"{path}.{key}", index) for key, inner in fields}
+        own = copy.copy(value)
+        for key, inner in drawn.items():
+            nested.put(own, key, inner)
+        return own
 
     return [{name: draw(value, name, i) for name, value in space.items()} for i in range(n)]
