@@ -109,17 +109,22 @@ def test_no_copy_is_torn_and_the_disk_stays_bounded_though_donors_die():
             moments = [t for own in optimizer.state.values() for t in own.values()]
             return [*(p.data for p in model.parameters()), *moments]
 
+        def files():
+            return {name for *_, names in os.walk("d/states") for name in names}
+
+        # The first job is a donor for the late ones, however slow it is.
+        wait_until(lambda: job.index < 3 or job.board[0].status == "failed")
         for step in range(40):
             for tensor in tensors():
                 tensor.fill_(100 * job.index + step)
             copies += job.report({"score": -job.index}, state=state)
             assert len({float(v) for tensor in tensors() for v in tensor.aminmax()}) == 1
-            most = max(most, sum(len(names) for *_, names in os.walk("d/states")))
+            most = max(most, len(files() & files()))  # one walk may see files of different times
             if job.index == 0 and step == 25:
                 os.kill(os.getpid(), signal.SIGKILL)
         return most, copies
 
-    options = {"max_jobs": 3, "errors": "return", "dir": "d"}
+    options = {"max_jobs": 3, "errors": "return", "dir": "d", "seed": 0}
     results = covey.map(train, [{"lr": 0.1}] * 6, policy=pbt(), **options)
     assert "signal 9" in results[0].message
     assert max(most for most, _ in results[1:]) <= 16 + 6 + 2 * 3

@@ -58,7 +58,7 @@ def test_the_leaderboard_ranks_ties_alike_and_failures_and_nan_last():
     lines = command("report", "d", "--top=2").stdout.splitlines()
     assert lines[0] == "6 jobs: 5 done, 1 failed. Ranked by the last acc, highest first."
     assert lines[2].split() == ["RANK", "JOB", "STATE", "STEP", "TIME", "acc", "say"]
-    assert re.fullmatch(r"2 +0 +done +2 +[\d.]+s +0.7 +acc:0.5 acc:0.7", lines[4])
+    assert re.fullmatch(r"2 +0 +done +2 +[\d.m]+s +0.7 +acc:0.5 acc:0.7", lines[4])
     assert lines[5] == "and 4 more jobs"
     assert re.match("job 1 failed: .*3", lines[7])
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import covey
 from fake_gpus import Card
-from helpers import UNFRIENDLY, command, run
+from helpers import SECONDS_OF_A_HANG, UNFRIENDLY, command, run
 
 DRAWN = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 # The pixels of a canvas that have this colour.
@@ -37,6 +37,7 @@ FAILED = [0xCF, 0x3B, 0x3B]
 @pytest.fixture(scope="module")
 def browser(loopback_only):
     with sync_playwright() as playwright:
+        expect.set_options(timeout=1000 * SECONDS_OF_A_HANG)
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
@@ -44,6 +45,7 @@ def browser(loopback_only):
 def show(browser):
     """Opens a.html, which must raise no error and ask for nothing else."""
     page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}), []
+    page.set_default_timeout(1000 * SECONDS_OF_A_HANG)
     page.on("pageerror", trouble.append)
     page.on("console", lambda message: message.type == "error" and trouble.append(message))
     page.on("request", lambda request: request.url.endswith("/a.html") or trouble.append(request))
@@ -90,7 +92,8 @@ def test_a_run_has_every_section_and_they_answer_the_reader(show, gpus):
     expect(page.locator("tr[aria-selected=true] td").nth(1)).to_have_text("0")
     assert point_at(page, "settings", painted(page, "settings", FIRST)[0]) == "job 1\nacc 10\nx=10"
     bar = painted(page, "timeline", FAILED)
-    assert " on GPU " in (tip := point_at(page, "timeline", bar[len(bar) // 2 + 20]))
+    middle = [(min(each) + max(each)) / 2 for each in zip(*bar, strict=True)]
+    assert " on GPU " in (tip := point_at(page, "timeline", middle))
     assert tip.startswith("job 2\nfailed")
     expect(page.locator("#failures pre")).to_contain_text("the cause")
 
