@@ -39,9 +39,14 @@ void cell_set_json(cell *c, field json)
     }
 }
 
-/* Digits that begin with a zero, such as 007 or 0110, are a name. */
+/* Digits that begin with a zero, such as 007 or 0110, are a name. Spaces around a number are what
+ * is left of a list that was typed as "0.1, 0.01". */
 static bool spells_number(const char *string, size_t length, double *number)
 {
+    for (; length && *string == ' '; length--)
+        string++;
+    while (length && string[length - 1] == ' ')
+        length--;
     const char *digits = string + (*string == '+' || *string == '-');
     if (!length || strspn(string, "+-.0123456789eE") != length ||
         (digits[0] == '0' && isdigit((unsigned char)digits[1])))

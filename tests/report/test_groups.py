@@ -196,6 +196,11 @@ def test_which_jobs_are_repeats(names, rows, expected):
     assert groups() == expected
 
 
+def test_a_number_that_was_typed_after_a_space_is_that_number():
+    sweep(({"lr": "0.001", "seed": 1}, 1), ({"lr": " 1e-3", "seed": 2}, 1))
+    assert groups() == [[0, 1]]
+
+
 def test_a_path_shows_where_it_holds_the_seed():
     sweep(*(({"out": f"runs/{x}-{seed}", "seed": seed}, 1) for x in "ab" for seed in (1, 2)))
     assert [g["config"] for g in report()["groups"]] == [

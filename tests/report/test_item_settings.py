@@ -1,15 +1,20 @@
 """A report tells apart the items of `map`, of whatever kind and size."""
 
 import argparse
+import collections
 import dataclasses
+import functools
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from omegaconf import OmegaConf
 
 import covey
 from covey._base import labels
+from covey._jobs.results import Results
 
 
 @dataclasses.dataclass
@@ -59,3 +64,25 @@ def test_a_run_resumes_whatever_its_items_labels_were(monkeypatch):
         covey.map(work, items("model.hidden"), dir="d")
     covey.map(work, items("model.hidden"), dir="d")
     assert Path("ran").read_text() == "xxxx"
+
+
+Pair = collections.namedtuple("Pair", "v seed")
+VALUES = {
+    "long list": lambda x: [0] * 40 + [x],
+    "deep list": lambda x: [{"sizes": [[1, x]]}],
+    "array": lambda x: np.array([0, x]),
+    "tensor": torch.tensor,
+    "partial": lambda x: functools.partial(torch.optim.SGD, momentum=x / 10),
+    "layer": lambda x: torch.nn.LeakyReLU(x / 10),
+    "prompt": lambda x: f"{'word ' * 99}{'ab'[x - 1]}",
+}
+
+
+@pytest.mark.parametrize("kind", VALUES)
+def test_values_that_differ_only_deep_inside_are_not_averaged(kind):
+    results = Results(range(4))
+    results.configs = [Pair(VALUES[kind](x), 10 * x + seed) for x in (1, 2) for seed in (1, 2)]
+    results.reports = [[]] * 4
+    results.report(json="r.json")
+    groups = json.loads(Path("r.json").read_text())["groups"]
+    assert [group["members"] for group in groups] == [[2, 3], [0, 1]]

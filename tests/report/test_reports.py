@@ -173,6 +173,21 @@ def test_a_history_is_grouped_over_a_seed_in_its_configs_or_the_members_own():
         assert [event.value for event in events.Scalars(f"train.loss{tag}")] == values.tolist()
 
 
+def test_the_members_own_seeds_never_give_a_mean_over_different_models():
+    models = [nn.Sequential(nn.Linear(4, 4), nn.Dropout(p)) for p in (0, 0, 0.5, 0.5)]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+    seeds = covey.each(range(4))
+    fleet = covey.Fleet(models, optimizers, nn.CrossEntropyLoss(), seed=seeds, engine="loop")
+    history = fleet.fit(DATA)
+    for name, configs in {"model_kind": None, "p": covey.grid(p=[0, 0, 1, 1])}.items():
+        groups = exported(history, over="seed", configs=configs)["groups"]
+        assert sorted((g["members"], g["config"][name]) for g in groups) == [
+            ([0, 1], 0),
+            ([2, 3], 1),
+        ]
+    assert "model_kind" not in groups[0]["config"]
+
+
 def test_pbts_members_are_no_repeats():
     policy = covey.PBT({"lr": covey.choice([0.1, 1])}, metric="loss", mode="min")
     history = fleet_of(0.1, 0.1, 1, 1).fit(DATA, epochs=3, policy=policy)

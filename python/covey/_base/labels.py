@@ -1,10 +1,12 @@
 """Short forms of a job's item, for people and for the run's record."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
 import reprlib
+import zlib
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -13,9 +15,12 @@ import numpy as np
 import torch
 
 from covey._base import nested
+from covey._base.tensors import is_plain
 
 _LONGEST_TEXT = 200
 _MOST_NAMES = 100
+# A longer list or array is data, which may well differ with the fold.
+_LONGEST_LIST, _LONGEST_ARRAY = 64, 16
 
 
 def name_of(function: Any) -> str:
@@ -54,17 +59,50 @@ _REPR = reprlib.Repr()
 _REPR.maxother = _LONGEST_TEXT
 
 
-def _settings(value: Any, depth: int) -> Any:
-    if not isinstance(value, Mapping):
-        return plain(str(value) if isinstance(value, PurePath) else value, min(depth, 1))
-    if depth >= nested.DEEPEST or len(value) > nested.MOST_NAMES:
-        return f"{len(value)} names"
-    return {str(name): _settings(inner, depth + 1) for name, inner in value.items()}
+def _text(text: str) -> str:
+    """Long texts, such as prompts, may differ only at their ends."""
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    ending = f"... #{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
+    return text[: _LONGEST_TEXT - len(ending)] + ending
+
+
+def _is_short_array(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return is_plain(value) and not value.is_meta and value.numel() <= _LONGEST_ARRAY
+    return isinstance(value, np.ndarray) and value.size <= _LONGEST_ARRAY
+
+
+def _call_of(partial: functools.partial[Any], depth: int) -> str:
+    given = [repr(_settings(each, depth)) for each in partial.args]
+    given += [f"{name}={_settings(each, depth)!r}" for name, each in partial.keywords.items()]
+    return f"{name_of(partial)}({', '.join(given)})"
+
+
+def _settings(value: Any, depth: int, longest: int = _LONGEST_LIST) -> Any:
+    value = nested.as_dicts(value.tolist() if _is_short_array(value) else value, depth)
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, str | PurePath):
+        return _text(value if isinstance(value, str) else str(value))
+    if isinstance(value, Mapping):
+        if depth >= nested.DEEPEST or len(value) > nested.MOST_NAMES:
+            return f"{len(value)} names"
+        return {str(name): _settings(inner, depth + 1, longest) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        if depth > nested.DEEPEST or len(value) > longest:
+            return f"{len(value)} values"
+        return [_settings(each, depth + 1, longest // 4) for each in value]
+    if isinstance(value, functools.partial) and depth <= nested.DEEPEST:
+        return _text(_call_of(value, depth + 1))
+    if isinstance(value, torch.nn.Module) and next(value.children(), None) is None:
+        return _text(repr(value))
+    return plain(value)
 
 
 def settings(config: Any) -> Any:
     """The config as JSON's values. A report would average over any setting that this left out."""
-    return _settings(nested.as_dicts(config), 0)
+    return _settings(config, 0)
 
 
 def describe(item: Any) -> tuple[str, str]:

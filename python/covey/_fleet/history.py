@@ -55,6 +55,7 @@ class History:
     _counts_steps: bool = field(default=False, repr=False)  # in its report, in place of epochs
     _ranked_at: Sequence[int] = field(default=(), repr=False)  # the steps of the policy's rows
     _seeds: Sequence[int] = field(default=(), repr=False)
+    _model_kinds: Sequence[int] = field(default=(), repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One that an earlier release pickled has only the loss, and no steps."""
@@ -113,6 +114,10 @@ def _with_seeds(history: History, given: Configs) -> Configs:
     """Adds the seeds that `covey.each` gave the members, unless the configs have their own."""
     if len(set(history._seeds)) < 2 or any(map(_has_seed, given)):
         return given
+    settings, kinds = _settings(history, given), history._model_kinds
+    if len(set(zip(settings, kinds, strict=False))) > len(set(settings)):
+        # Or the mean would be over different models.
+        given = [{**own, "model_kind": kind} for own, kind in zip(given, kinds, strict=True)]
     return [{**own, "seed": seed} for own, seed in zip(given, history._seeds, strict=True)]
 
 

@@ -2,6 +2,7 @@
 
 import array
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,18 @@ from covey._fleet.population import Population
 from covey._members.member import Member, Purpose, next_steps
 from covey._members.optimizers import stock_name
 from covey._search.optimizer_options import plain
+
+_PRINTED: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def _model_kinds(members: Sequence[Member]) -> list[int]:
+    """Models that print alike get one number. Only members with seeds of their own need it."""
+    if all(member.seed == members[0].seed for member in members):
+        return []
+    kinds: dict[int, int] = {}
+    for model in (member.model for member in members if member.model not in _PRINTED):
+        _PRINTED[model] = hash(repr(model))
+    return [kinds.setdefault(_PRINTED[member.model], len(kinds)) for member in members]
 
 
 class _Tables:
@@ -176,6 +189,7 @@ class Rows:
             steps=torch.from_numpy(steps),
             _counts_steps=self._length.counts_steps,
             _seeds=[member.seed for member in members],
+            _model_kinds=_model_kinds(members),
         )
         return self._with_policy(history, population) if population else history
 
