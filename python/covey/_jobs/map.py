@@ -18,6 +18,7 @@ from covey._jobs.inputs.fingerprint import Fingerprints
 from covey._jobs.pickling.pickler import Pickled, WithPolicy, pickle_for_job
 from covey._jobs.pickling.tensor_buffers import Arena
 from covey._jobs.process.context import Context
+from covey._jobs.process.reruns import mark_caller
 from covey._jobs.process.server import current_server
 from covey._jobs.results import (
     NOT_RUN,
@@ -154,6 +155,7 @@ class MapCall:
         policy: Policy | None,
         backend: Backend | None,
     ) -> None:
+        mark_caller(fn)  # before a script that is run again finds its folder in use
         self.folder = folder
         self._space = space_of(policy)
         self.results = Results([NOT_RUN] * len(configs))

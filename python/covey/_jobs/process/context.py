@@ -20,6 +20,7 @@ from covey._jobs.identity import main_globals
 from covey._jobs.modules.installed import is_users_file
 from covey._jobs.modules.user_modules import ModuleSources, late_imports
 from covey._jobs.process.cores import given_cores
+from covey._jobs.process.reruns import mark_caller
 from covey._jobs.warm.step import distributions
 
 
@@ -114,7 +115,7 @@ class Context:
         # A node's own environment and libraries are only added to.
         self.is_remote = is_remote
         own, inherited = _variables_for_nodes() if is_remote else (dict(os.environ), {})
-        self.environment = own
+        self.environment = own | mark_caller(function)
         # The variables that a node gets only if it lacks them.
         self.fallbacks = inherited if copies_shell_variables else {}
         path = [entry for entry in sys.path if isinstance(entry, str)]

@@ -31,6 +31,7 @@ from covey._jobs.job import job
 from covey._jobs.pickling.pickler import Arguments, PickleData, Unpickled, WithPolicy
 from covey._jobs.process.generators import seed_cpu_generators
 from covey._jobs.process.population import PolicyStop
+from covey._jobs.process.reruns import refuse_main_module
 from covey._jobs.warm.job_imports import Imported, JobImports
 
 _LONGEST_MESSAGE = 2000
@@ -64,6 +65,7 @@ def prepare_server() -> None:
     """Does once what every job would repeat."""
     torch.manual_seed(0)
     libwatch.library()
+    refuse_main_module()
     returning.dump_exception(ValueError(torch.zeros(1, device="cpu")))
     # The importers' listings of folders would go stale.
     sys.path_importer_cache.clear()
