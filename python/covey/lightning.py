@@ -7,12 +7,14 @@ import os
 from collections.abc import Callable, Sized
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from covey._base import extras
-from covey._base.heap import instances_of
-from covey._base.torch_internals import tree_leaves
+from covey._base.torch_internals import nested_schedulers, tree_leaves
 from covey._search.states import Parts, State
 from covey._trainers.fit import BEFORE_EPOCH, Fit, numbered
-from covey._trainers.folders import own_folder
+from covey._trainers.folders import is_of_another_job, own_folder
+from covey._trainers.patching import replaced
 from covey._trainers.reporter import Reporter, reporter
 from covey._trainers.settings import Settings, names_in_training
 
@@ -67,18 +69,36 @@ class _Fit(Fit):
         self._lengths: list[int] = []
         self._has_scores = bool(self.saved)
         self._scored_epoch = 0
-        if self.saved:
-            self.intercept(self._connector, "_restore_modules_and_callbacks", self._load_early)
+        self._reload: tuple[int, bytes] | None = None  # the last one's epoch, and the generators
+        self.intercept(self._connector, "_restore_modules_and_callbacks", self._load_early)
 
-    def _load_early(self, *_: Any, **__: Any) -> None:
-        """Takes the place of `ckpt_path`. Hooks may build the model and its optimizers from it."""
-        checkpoint = self.saved["checkpoint"]
+    def _separate_checkpoints(self, path: Any) -> Any:
+        """Gives the job's own file for a `ckpt_path` that Lightning found in a shared folder."""
+        job, earlier = self._reporter.job, self.saved.get("checkpoint", {}).get("callbacks", {})
         for callback in self._trainer.checkpoint_callbacks:
+            if not getattr(callback, "dirpath", None):
+                continue
+            folder = own_folder(job, callback.dirpath)
+            if path and is_of_another_job(job, path, folder):
+                path = os.path.join(folder, os.path.basename(path))
+                path = path if os.path.exists(path) else None
             # Each attempt gets a new version, where the best checkpoints so far would be forgotten.
-            if folder := checkpoint["callbacks"].get(callback.state_key, {}).get("dirpath"):
-                callback.dirpath = folder
-        with self.base.left_out():
-            self._load_checkpoint(checkpoint)
+            callback.dirpath = earlier.get(callback.state_key, {}).get("dirpath") or folder
+        return path
+
+    def _load_early(self, load_file: Callable[..., None], path: Any = None, *more: Any) -> None:
+        """Loads the later of the saved state and `ckpt_path`. Hooks may build the model and its
+        optimizers from it. Under PBT, the file may be from before a copy."""
+        path = self._separate_checkpoints(path)
+        load_file(None if self.saved and self._is_pbt else path, *more)
+        if not self.saved:
+            return
+        checkpoint = self.saved["checkpoint"]
+        if self._connector._loaded_checkpoint.get("global_step", 0) > checkpoint["global_step"]:
+            self._resume_reports_only()
+        else:
+            with self.base.left_out():
+                self._load_checkpoint(checkpoint)
 
     def _load_checkpoint(self, checkpoint: State) -> None:
         self._connector._loaded_checkpoint = checkpoint
@@ -102,16 +122,25 @@ class _Fit(Fit):
 
     def start(self) -> None:
         trainer = self._trainer
-        for callback in trainer.checkpoint_callbacks:
-            if getattr(callback, "dirpath", None):
-                callback.dirpath = own_folder(self._reporter.job, callback.dirpath)
         holders = self._model, trainer.datamodule, trainer.callbacks, self._loaders()
         self.begin((0, BEFORE_EPOCH), holders)
         if self.saved:
             self._load_progress(self.saved)
             self._loop.epoch_progress.reset_on_restart()
+            self._repeat_reload()
         self.intercept(self._loop, "on_advance_start", self._before_epoch)
         self.intercept(self._loop.epoch_loop, "advance", self._before_batch)
+
+    def _repeat_reload(self) -> None:
+        """Makes the loaders of the earlier epoch that the saved one still trains on."""
+        self._reload = self.saved["reload"]
+        if self._reload:
+            epoch, generators = self._reload
+            age = self._trainer.current_epoch - epoch
+            if 0 < age < self._trainer.reload_dataloaders_every_n_epochs:
+                self._generators.restore(generators, 0)
+                with replaced(self._loop.epoch_progress.current, "completed", epoch):
+                    self._loop.setup_data()
 
     def _before_epoch(self, begin_epoch: Callable[[], None]) -> None:
         epoch, loaders = self._trainer.current_epoch, self._stateful_loaders()
@@ -122,6 +151,8 @@ class _Fit(Fit):
         elif epoch:
             self._loader_states = copy.deepcopy([loader.state_dict() for loader in loaders])
         self.reach((epoch, BEFORE_EPOCH))
+        if self._loop._should_reload_train_dl:
+            self._reload = epoch, self._generators.save()
         begin_epoch()
         self._lengths = [n for each in self._loaders() if (n := _length(each))]
 
@@ -152,12 +183,24 @@ class _Fit(Fit):
     def _take_metrics(self) -> dict[str, Any]:
         return {"epoch": self._scored_epoch, **self._trainer.callback_metrics}
 
+    def _schedulers(self) -> list[Any]:
+        """Also those that the module keeps and steps itself."""
+        known = [each.scheduler for each in self._trainer.lr_scheduler_configs]
+        held = [each for each in vars(self._model).values() if isinstance(each, LRScheduler)]
+        inner = [each for outer in known + held for each in nested_schedulers(outer)[1:]]
+        return known + [each for each in held if each not in known + inner]
+
+    def _accumulators(self) -> dict[str, Any]:
+        """Those of torchmetrics, whose sums and records are in no `state_dict`."""
+        modules = self._model.named_modules()
+        return {name: each for name, each in modules if hasattr(type(each), "metric_state")}
+
     def _optimization(self) -> dict[str, Any]:
         trainer = self._trainer
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         return {
             **numbered("optimizer", [each for each in trainer.optimizers if each.param_groups]),
-            **numbered("scheduler", [each.scheduler for each in trainer.lr_scheduler_configs]),
+            **numbered("scheduler", self._schedulers()),
             **numbered("scaler", [scaler] if scaler else []),
         }
 
@@ -181,6 +224,11 @@ class _Fit(Fit):
             "checkpoint": self._connector.dump_checkpoint(weights_only=False),
             "gradients": {name: each.grad for name, each in parameters if each.grad is not None},
             "loaders": self._loader_states,
+            "reload": self._reload,
+            "accumulators": {
+                name: each.metric_state | {"_update_count": each.update_count}
+                for name, each in self._accumulators().items()
+            },
             "metrics": (dict(trainer.callback_metrics), dict(trainer.logged_metrics)),
             "should_stop": trainer.should_stop,
         }
@@ -196,6 +244,14 @@ class _Fit(Fit):
         self._load_gradients(state)
         self._trainer.callback_metrics.update(state["metrics"][0])
         self._trainer.logged_metrics.update(state["metrics"][1])
+        for name, each in self._accumulators().items():
+            vars(each).update(state["accumulators"].get(name, {}), _computed=None)
+            each.to(each.device)
+        for callback in self._trainer.checkpoint_callbacks:
+            # The last attempt may have gone on to replace some, and this one may not score as well.
+            for path in list(getattr(callback, "best_k_models", ())):
+                if not callback.file_exists(path, self._trainer):
+                    del callback.best_k_models[path]
 
     def _load_other(self, state: State) -> None:
         """Callbacks may hold averaged weights. The job keeps its own files, clock and data."""
@@ -222,22 +278,6 @@ class Callback(*_classes("callbacks", "Callback")):  # type: ignore[misc]
     """
 
     _fit: _Fit | None = None
-    _has_trainer = False
-
-    def state_dict(self) -> dict[str, Any]:
-        """A new Trainer asks a callback that has this method for its `state_key`."""
-        return {}
-
-    @property
-    def state_key(self) -> str:
-        # No hook comes before DDP starts the caller's script again for each other process.
-        if not self._has_trainer and reporter():
-            self._has_trainer = True
-            for kind in _classes("trainer", "Trainer"):
-                for trainer in instances_of(kind):
-                    if self in vars(trainer).get("callbacks", ()):
-                        _check_strategy(trainer)
-        return "covey"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if own := reporter():

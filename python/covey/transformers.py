@@ -3,18 +3,20 @@
 import contextlib
 import copy
 import math
+import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from covey._base import extras
-from covey._base.heap import instances_of
 from covey._search.states import Parts, State
-from covey._trainers.fit import BEFORE_EPOCH, Fit, numbered, replaced
-from covey._trainers.folders import own_folder
+from covey._trainers.fit import BEFORE_EPOCH, Fit, numbered
+from covey._trainers.folders import is_of_another_job, own_folder
+from covey._trainers.patching import replaced
 from covey._trainers.reporter import Reporter, reporter
 from covey._trainers.settings import Settings, names_in_training
 
@@ -27,10 +29,8 @@ __all__ = ["Callback"]
 
 _END = sys.maxsize, BEFORE_EPOCH
 _TIMINGS = re.compile(r"\w+_(runtime|per_second|model_preparation_time)|total_flos")
-_PROGRESS = (
-    *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
-    *("best_metric", "best_global_step", "best_model_checkpoint"),
-)
+_BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
+_PROGRESS = ("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history", *_BEST)
 # The Trainer's sums for its next log of the loss.
 _TALLIES = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos")
 # The settings that the Trainer reads anew at each step. The last is its label smoother's.
@@ -110,7 +110,10 @@ class _Fit(Fit):
         return control
 
     def note_logs(self, logs: Mapping[str, Any]) -> None:
-        if "train_runtime" in logs:  # the summary, which comes before the best model is loaded
+        # The summary comes before the best model is loaded. Other logs too may have a runtime,
+        # and a callback that prints takes `total_flos` out of `logs`.
+        last = self._trainer.state.log_history[-1:]
+        if last and "train_runtime" in logs and "total_flos" in last[0]:
             self._end(logs)
         elif not self.saved and self._step() > self._first_step:
             self._metrics |= _scores(logs)
@@ -172,6 +175,10 @@ class _Fit(Fit):
 
     def _load_own(self, state: State) -> None:
         self._load_progress(state)
+        best = self._trainer.state.best_model_checkpoint
+        if best and not os.path.isdir(best) and self._position != _END:
+            # The last attempt went on to replace it, and this one may not score as well.
+            vars(self._trainer.state).update(dict.fromkeys(_BEST))
         vars(self._trainer).update(state["tallies"])
         self._trainer._tr_loss.fill_(state["unlogged"])
         for callback, saved in zip(self._stateful_callbacks(), state["callbacks"], strict=False):
@@ -180,6 +187,13 @@ class _Fit(Fit):
 
     def _load_other(self, state: State) -> None:
         """The Trainer's state is about the job's own checkpoints, so it stays."""
+
+
+def _training_loop() -> Mapping[str, Any]:
+    """The variables of the Trainer's loop. A callback is told neither of the Trainer nor of the
+    checkpoint that it has loaded."""
+    frames = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(each for each in frames if isinstance(each.get("self"), Trainer))
 
 
 class Callback(TrainerCallback):  # type: ignore[misc]
@@ -193,12 +207,18 @@ class Callback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.on_train_end(args, state, control)  # no hook tells of a fit that has failed
         if own := reporter():
-            trainer = next(t for t in instances_of(Trainer) if vars(t).get("state") is state)
+            loop = _training_loop()
+            trainer, checkpoint = loop["self"], loop.get("resume_from_checkpoint")
             if args.world_size > 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
                 raise ValueError(
                     "covey's callback needs a Trainer of one process, without DeepSpeed or FSDP"
                 )
             args.output_dir = own_folder(own.job, args.output_dir)
+            if checkpoint and is_of_another_job(own.job, checkpoint, args.output_dir):
+                raise ValueError(
+                    f"{checkpoint} is another job's checkpoint; leave out resume_from_checkpoint, "
+                    "since covey resumes the job, or give each job its own output_dir"
+                )
             self._fit = _Fit(own, trainer)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:

@@ -10,43 +10,25 @@ import abc
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from covey._jobs.process.generators import Generators
 from covey._search.policies import PBT
-from covey._search.states import Parts, State
+from covey._search.states import Parts, State, is_optimizer
 from covey._trainers.frozen_base import FrozenBase
-from covey._trainers.reporter import OWN_PART, Reporter
+from covey._trainers.patching import replaced
+from covey._trainers.reporter import OWN_PART, Ignored, Reporter
 from covey._trainers.settings import Settings
 
 Position = tuple[int, int]  # the epoch, and the number of its batches that are done
 BEFORE_EPOCH = -1  # in place of a number of batches
 
 
-@contextlib.contextmanager
-def replaced(holder: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute of one object for a while."""
-    before = {name: vars(holder)[name]} if name in vars(holder) else {}
-    vars(holder)[name] = value
-    try:
-        yield
-    finally:
-        del vars(holder)[name]
-        vars(holder).update(before)
-
-
 def numbered(name: str, parts: Sequence[Any]) -> dict[str, Any]:
     return {name if len(parts) == 1 else f"{name}.{i}": part for i, part in enumerate(parts)}
-
-
-class _Ignored:
-    """Stands in for a part whose saved state is not to be loaded."""
-
-    def load_state_dict(self, state: Any) -> None:
-        pass
 
 
 class Fit(abc.ABC):
@@ -55,9 +37,11 @@ class Fit(abc.ABC):
     def __init__(self, reporter: Reporter, model: nn.Module) -> None:
         self._reporter, self._model = reporter, model
         # `saved` is empty once the fit has loaded it, and if there is nothing to load.
-        self._number, self.saved = reporter.begin_fit()
+        self.saved = reporter.begin_fit()
         # With another name, early stopping will not load an earlier fit's best state into this one.
-        self._name = f"{OWN_PART}.{self._number}" if reporter.names else OWN_PART
+        name = f"{OWN_PART}.{len(reporter.sites)}" if reporter.names else OWN_PART
+        self._name = self.saved.get("name", name)
+        self._is_pbt = isinstance(reporter.job._policy, PBT)
         self._position: Position = (0, BEFORE_EPOCH)
         self._step_offset = 0
         self._generators = Generators()
@@ -102,22 +86,24 @@ class Fit(abc.ABC):
 
     def begin(self, position: Position, holders: Iterable[Any]) -> None:
         """Call it once the optimizers and loaders exist. `holders` may hold random generators."""
-        self._step_offset = max(self._reporter.step - self._step(), 0)
+        self._step_offset = max(self._reporter.step - self._step(), self._step_offset)
         self._generators.find_own(holders)
-        is_pbt = isinstance(self._reporter.job._policy, PBT)
-        if is_pbt:
+        if self._is_pbt:
             self._settings = self._find_settings(self._parts())
         if not self.saved:
             with self.base.left_out():
                 self._reporter.join(self._parts())
         elif position > self.saved["position"]:
-            if is_pbt:
+            if self._is_pbt:
                 raise ValueError(
                     "under PBT covey resumes the job, so leave out resume_from_checkpoint"
                 )
-            # The trainer has loaded a later checkpoint of its own, so only the reports go on.
-            self._reporter.job.resume(dict.fromkeys(self.saved["parts"], _Ignored()))
-            self.saved = {}
+            self._resume_reports_only()
+
+    def _resume_reports_only(self) -> None:
+        """For a trainer that has loaded a later checkpoint of its own."""
+        self._reporter.resume_reports_only(self.saved)
+        self._step_offset, self.saved = self.saved["reports"][0], {}
 
     def reach(self, position: Position, periods: Iterable[int] = ()) -> bool:
         """Reports or resumes, if that is due. Gives whether the saved position is still ahead.
@@ -153,10 +139,10 @@ class Fit(abc.ABC):
         parts, names = self._parts(), self.saved["parts"]
         # Weight averaging replaces the schedulers as an epoch begins, and restores its own.
         parts = {k: part for k, part in parts.items() if k in names or "scheduler" not in k}
-        parts |= {k: _Ignored() for k in names if k not in parts and "scheduler" in k}
+        parts |= {k: Ignored() for k in names if k not in parts and "scheduler" in k}
         generators = self.saved["generators"]
         with self.base.left_out():
-            self._reporter.job.resume(parts)
+            self._reporter.resume(parts)
         # The job may have saved those of an earlier fit's data, under the same names.
         self._generators.restore(generators, 0)
         if self._settings:
@@ -177,9 +163,17 @@ class Fit(abc.ABC):
         if epoch == self.saved["position"][0] and batch in marks:
             self._generators.restore(marks[batch], 0)
 
+    def _outside_weights(self) -> list[Tensor]:
+        """What is trained and is no part of the model, such as the weights of a loss."""
+        inside = set(map(id, self._model.parameters()))
+        optimizers = filter(is_optimizer, self._optimization().values())
+        groups = (group for each in optimizers for group in each.param_groups)
+        return [each.data for group in groups for each in group["params"] if id(each) not in inside]
+
     def state_dict(self) -> State:
         return {
-            "fit": self._number,
+            "sites": self._reporter.sites,
+            "outside": self._outside_weights(),
             "position": self._position,
             "reports": (self._step_offset, self._reporter.step, sorted(self._reporter.names)),
             "generators": self._generators.save(),
@@ -192,6 +186,8 @@ class Fit(abc.ABC):
 
     def load_state_dict(self, state: State) -> None:
         self.base.check(state["base"])
+        for weight, saved in zip(self._outside_weights(), state["outside"], strict=False):
+            weight.copy_(saved)
         if not self.saved:
             with self.base.left_out():  # since a policy may stop the job outside a report
                 self._load_other(state)
