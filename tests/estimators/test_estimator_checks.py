@@ -1,4 +1,4 @@
-"""scikit-learn's own checks, with none that is expected to fail."""
+"""scikit-learn's own checks."""
 
 import pytest
 from sklearn.utils.estimator_checks import (
@@ -12,7 +12,12 @@ from covey.sklearn import FleetClassifier, FleetRegressor
 pytestmark = pytest.mark.slow
 OPTIONS = {"cv": 2, "lr": 0.1, "max_epochs": 12}
 ESTIMATORS = [FleetClassifier(nn.Linear, **OPTIONS), FleetRegressor(nn.Linear, **OPTIONS)]
-CHECKS = parametrize_with_checks(ESTIMATORS)
+# test_estimator_weights.py checks the same with full batches, to float32's precision.
+UNLIKE = "a repeated row lands in several batches, where a weighted row lands in one"
+EXPECTED = {
+    f"check_sample_weight_equivalence_on_{kind}_data": UNLIKE for kind in ("dense", "sparse")
+}
+CHECKS = parametrize_with_checks(ESTIMATORS, expected_failed_checks=lambda _: EXPECTED)
 
 
 # An older scikit-learn gives a generator, of which pytest warns.

@@ -1,13 +1,16 @@
-"""Turns an array or a DataFrame into one table of numbers, which all folds share."""
+"""Turns an array, a sparse matrix or a DataFrame into one table, which all folds share."""
 
 import math
 import numbers
+import os
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from sklearn.utils import check_array
+from sklearn.utils.sparsefuncs import min_max_axis
 
 # A column stays in float64 if float32 would blur more than this share of its spread.
 _MOST_BLUR = 1e-4
@@ -62,9 +65,29 @@ def _require_alike(levels: list[Any], new: set[Any]) -> None:
             )
 
 
-def _needs_float64(values: NDArray[Any]) -> bool:
+def _extremes(values: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Of each column, without its missing values."""
+    if sparse.issparse(values):
+        low, high = min_max_axis(values, 0, ignore_nan=True)
+    else:
+        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    return low.astype(float), high.astype(float)
+
+
+def _require_room(rows: int, columns: int, dtype: Any) -> None:
+    """The system would grant the memory, and kill the process once it was filled."""
+    size = rows * columns * np.dtype(dtype).itemsize
+    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise MemoryError(
+            f"a module takes dense rows, and {rows:,} rows of {columns:,} columns need "
+            f"{size / 2**30:,.0f} GiB, more than this machine has; make fewer columns, as with "
+            "TruncatedSVD, or an encoder's max_categories or max_features"
+        )
+
+
+def _needs_float64(values: Any) -> bool:
     """As a column of Unix times does."""
-    low, high = np.fmin.reduce(values).astype(float), np.fmax.reduce(values).astype(float)
+    low, high = _extremes(values)
     size, spread, limits = np.maximum(-low, high), high - low, np.finfo(np.float32)
     is_blurred = (size * limits.eps > spread * _MOST_BLUR) | (spread < math.sqrt(limits.tiny))
     return bool(((is_blurred & (spread > 0)) | (size > math.sqrt(limits.max))).any())
@@ -84,20 +107,21 @@ class Columns:
             if column.dtype in (nw.Categorical, nw.Enum)
         }
         values = self._split(X)[0]
-        self.number_count = values.shape[1]
-        self._flagged = np.flatnonzero(np.isnan(values).any(0))
+        self._flagged = np.flatnonzero(np.asarray((values != values).sum(0)))
         self._dtype = np.float64 if _needs_float64(values) else np.float32
 
-    def _split(self, X: Any) -> tuple[NDArray[Any], list[Any]]:
-        """The columns of numbers as one array, and those of categories."""
+    def _split(self, X: Any) -> tuple[Any, list[Any]]:
+        """The columns of numbers as one array or sparse matrix, and those of categories."""
         frame, categories = _frame(X), []
         if frame is not None or self._levels:
+            X = X.toarray() if sparse.issparse(X) else X
             columns = list(np.asarray(X, object).T if frame is None else frame.iter_columns())
             categories = [columns[position] for position in self._levels]
             own = [_numbers(column) for n, column in enumerate(columns) if n not in self._levels]
             X = np.column_stack(own) if own else np.empty((len(X), 0))
         values = check_array(
             X,
+            accept_sparse="csr",
             dtype=[np.float64, np.float32],
             ensure_all_finite="allow-nan",
             ensure_min_features=0 if categories else 1,
@@ -108,10 +132,17 @@ class Columns:
     def table(self, X: Any) -> NDArray[Any]:
         """A category that is new has no column, so its row has zeros in all the others."""
         values, categories = self._split(X)
-        start = values.shape[1] + len(self._flagged)
-        table = np.zeros((len(values), start + sum(map(len, self._levels.values()))), self._dtype)
-        table[:, : values.shape[1]] = values
-        table[:, values.shape[1] : start] = np.isnan(values[:, self._flagged])
+        rows, count = values.shape
+        start = count + len(self._flagged)
+        width = start + sum(map(len, self._levels.values()))
+        _require_room(rows, width, self._dtype)
+        table = np.zeros((rows, width), self._dtype)
+        if sparse.issparse(values):
+            entries = values.tocoo()  # several at one place stand for their sum
+            np.add.at(table, (entries.row, entries.col), entries.data)
+        else:
+            table[:, :count] = values
+        table[:, count:start] = np.isnan(table[:, self._flagged])
         for levels, column in zip(self._levels.values(), categories, strict=True):
             positions = {level: start + number for number, level in enumerate(levels)}
             own = _values(column)

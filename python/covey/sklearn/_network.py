@@ -1,5 +1,6 @@
 """The user's module, between a fold's scaling and the outputs that the estimators expect."""
 
+import enum
 import re
 from typing import Any
 
@@ -17,19 +18,25 @@ _RESHAPES = re.compile("Alias|Clone|Reshape|Select|Squeeze|ToCopy|Unsqueeze|View
 _BOUNDED = re.compile("Exp(?=B)|Relu|Sigmoid|Softmax|Softplus|Tanh")
 
 
-def scaling_of(rows: NDArray[Any], numbers: int, standardizes: bool) -> Tensor:
+class Targets(enum.Enum):
+    NUMBERS = enum.auto()
+    CLASSES = enum.auto()  # one for each row
+    LABELS = enum.auto()  # any number for each row
+
+
+def scaling_of(moments: Moments, standardizes: bool, dtype: Any) -> Tensor:
     """For each column, what fills a gap, what is subtracted, and then the factor.
 
-    Only the first `numbers` columns are scaled, since that would make a rare flag huge. A column
-    that does not vary is zeroed, since the weights that read it never learn.
+    A flag is not scaled, since that would make a rare one huge. A column that does not vary is
+    zeroed, since the weights that read it never learn.
     """
-    mean, deviation = Moments.of(rows)
+    mean, deviation, is_flag = moments
     shift, factor = np.zeros_like(mean), np.ones_like(mean)
     if standardizes:
-        shift[:numbers] = mean[:numbers]
-        np.divide(1, deviation[:numbers], out=factor[:numbers], where=deviation[:numbers] > 0)
+        shift[~is_flag] = mean[~is_flag]
+        np.divide(1, deviation, out=factor, where=~is_flag & (deviation > 0))
         factor[deviation == 0] = 0
-    return torch.from_numpy(np.stack([mean, shift, factor]).astype(rows.dtype))
+    return torch.from_numpy(np.stack([mean, shift, factor]).astype(dtype))
 
 
 class Network(nn.Module):
@@ -67,15 +74,15 @@ class Network(nn.Module):
             output = torch.cat([torch.zeros_like(output), output], 1)
         return output
 
-    def _ending(self, x: Tensor, classifies: bool) -> str:
+    def _ending(self, x: Tensor, kind: Targets) -> str:
         output, allowed = self._raw(x), [[len(x), self.outputs]]
-        if self.outputs == (2 if classifies else 1):
+        if self.outputs == (2 if kind is Targets.CLASSES else 1):
             allowed += [[len(x)], [len(x), 1]]
         found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
         if found not in allowed:
             raise ValueError(f"for {len(x)} rows the module gives {found}, not {allowed[0]}")
         is_shares = output.min() >= 0 and (output.sum(-1) - 1).abs().max() < 1e-5
-        if classifies and found == allowed[0] and is_shares:
+        if kind is Targets.CLASSES and found == allowed[0] and is_shares:
             return "Softmax"
         step = output.grad_fn
         while step is not None and _RESHAPES.match(step.name()):
@@ -83,7 +90,7 @@ class Network(nn.Module):
         ending = _BOUNDED.match(step.name()) if step is not None else None
         return ending[0] if ending else ""
 
-    def probe(self, x: Tensor, classifies: bool) -> dict[bool, str]:
+    def probe(self, x: Tensor, kind: Targets) -> dict[bool, str]:
         """Checks the module's output on these rows, and gives its `endings`."""
         modes, endings = {module: module.training for module in self.modules()}, {}
         try:
@@ -91,7 +98,7 @@ class Network(nn.Module):
                 for module, mode in modes.items():  # a stock batch norm must not learn from it
                     is_stock = type(module).__module__.startswith("torch.nn.")
                     module.training = trains and mode and not is_stock
-                endings[trains] = self._ending(x, classifies)
+                endings[trains] = self._ending(x, kind)
         finally:
             for module, mode in modes.items():
                 module.training = mode

@@ -21,7 +21,7 @@ def scorers_for(estimator: Any, scoring: Any, classes: Any) -> dict[str, Any]:
         names = sorted(scoring) if isinstance(scoring, set) else scoring
         named = scoring if isinstance(scoring, Mapping) else {name: name for name in names}
         return {key: scorers_for(estimator, own, classes)["score"] for key, own in named.items()}
-    if scoring == "neg_log_loss":  # a fold's test rows may lack a class
+    if scoring == "neg_log_loss" and np.ndim(classes) == 1:  # a fold's test rows may lack a class
         options = {"greater_is_better": False, "response_method": "predict_proba"}
         return {"score": make_scorer(log_loss, labels=classes, **options)}
     return {"score": check_scoring(estimator, scoring)}
@@ -44,16 +44,29 @@ class Scores:
         self._configurations, self._scorers = configurations, scorers
         self._seconds = np.zeros((len(configurations), folds))
         self._tables: dict[tuple[str, str], _Table] = {}
+        self.unweighted: set[str] = set()  # the scorers that have refused weights
         self.failures: dict[tuple[int, int], Exception] = {}  # by configuration and fold
 
-    def add(self, part: str, member: tuple[int, int], estimator: Any, X: Any, y: Any) -> None:
+    def _score(self, name: str, weights: Any, *arguments: Any) -> float:
+        if weights is not None and name not in self.unweighted:
+            try:
+                return float(self._scorers[name](*arguments, sample_weight=weights))
+            except TypeError as error:  # a scorer's signature does not show its metric's
+                if "unexpected keyword argument 'sample_weight'" not in str(error):
+                    raise
+                self.unweighted.add(name)
+        return float(self._scorers[name](*arguments))
+
+    def add(
+        self, part: str, member: tuple[int, int], estimator: Any, X: Any, y: Any, weights: Any
+    ) -> None:
         """`part` is "test" or "train". A failure gives NaN, so that the others' work is kept."""
         start = time.perf_counter()
-        for name, scorer in self._scorers.items():
+        for name in self._scorers:
             if (part, name) not in self._tables:
                 self._tables[part, name] = np.full_like(self._seconds, math.nan)
             try:
-                self._tables[part, name][member] = float(scorer(estimator, X, y))
+                self._tables[part, name][member] = self._score(name, weights, estimator, X, y)
             except Exception as error:
                 self.failures.setdefault(member, error)
         if part == "test":

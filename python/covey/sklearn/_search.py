@@ -8,7 +8,7 @@ import operator
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import joblib
 import numpy as np
@@ -22,8 +22,9 @@ from torch import Tensor
 
 from covey._fleet.grad_mode import GradMode
 from covey.sklearn._columns import Columns
-from covey.sklearn._folds import Fold, Rows, make_folds
-from covey.sklearn._network import Network, scaling_of
+from covey.sklearn._folds import Fold, Moments, Rows, Weights, make_folds, read_weights, weights_of
+from covey.sklearn._losses import DEFAULT_CRITERIA, Objective
+from covey.sklearn._network import Network, Targets, scaling_of
 from covey.sklearn._results import Scores, scorers_for
 from covey.sklearn._settings import VARIED, Recipe, RecipeMaker, Settings
 from covey.sklearn._training import Task, Trained, networks_for, seeded, train
@@ -34,8 +35,8 @@ _DEFAULT_OPTIMIZER = functools.partial(torch.optim.AdamW, lr=3e-3)
 
 
 class Search(BaseEstimator):  # type: ignore[misc]
-    _default_criterion: ClassVar[type]
     _settings: Settings  # the keywords that are not parameters of the estimator itself
+    _kind: Targets
     _outputs: int
     _unscalings: list[Any]  # for each of the bag's models
 
@@ -76,20 +77,20 @@ class Search(BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "models_")
 
     def _read_targets(self, y: Any) -> tuple[NDArray[Any], Rows | None]:
-        """Checks them, and sets `_outputs`. Gives them, and a classifier's class numbers."""
+        """Checks them, and sets `_kind` and `_outputs`. Gives them, and any class numbers."""
         raise NotImplementedError
 
-    def _fold_targets(
-        self, y: NDArray[Any], labels: Any, fold: Fold
-    ) -> tuple[Tensor, Tensor | None, Any]:
-        """What a fold's members learn, its classes' weights, and what turns outputs back."""
+    def _objective(
+        self, y: NDArray[Any], labels: Any, weights: Weights, fold: Fold
+    ) -> tuple[Objective, Any]:
+        """What a fold's members learn, and what turns their outputs back."""
         raise NotImplementedError
 
     def _scales_targets(self) -> bool:
@@ -98,42 +99,48 @@ class Search(BaseEstimator):  # type: ignore[misc]
     def _default_score(self, X: Any, y: Any, **options: Any) -> float:
         raise NotImplementedError
 
-    def fit(self: _Search, X: Any, y: Any, groups: Any = None) -> _Search:
+    def fit(
+        self: _Search, X: Any, y: Any, *, sample_weight: Any = None, groups: Any = None
+    ) -> _Search:
         """Trains every configuration on every fold, and keeps the models of the best one.
 
         Args:
-            X: an array or a DataFrame, with a row for each sample.
+            X: an array, a sparse matrix or a DataFrame, with a row for each sample.
             y: the labels or targets.
+            sample_weight: how much each row counts in the loss, in early stopping, in the scaling
+                and in the scores.
             groups: each row's group. No group is split between training, early stopping and
                 scoring, unless `cv` is a splitter that ignores groups.
         """
         self.__dict__.pop("models_", None)
         seed = int(check_random_state(self.random_state).randint(2**31))
         with seeded(seed), GradMode(True):
-            self._search(X, y, groups)
+            self._search(X, y, sample_weight, groups)
         return self
 
-    def _search(self, X: Any, y: Any, groups: Any) -> None:
-        defaults = {"optimizer": _DEFAULT_OPTIMIZER, "criterion": self._default_criterion}
-        settings = {name: getattr(self, name) for name in VARIED} | self._settings
-        maker = RecipeMaker(settings, self._get_param_names(), defaults)
-        configurations = maker.configurations(self.param_grid)
-        recipes = [maker.recipe(own) for own in configurations]
+    def _search(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         X = _with_rows(X)
         self._columns = Columns(X)
         validate_data(self, X, y, skip_check_array=True)
         table, (y, labels) = self._columns.table(X), self._read_targets(y)
         check_consistent_length(table, y, groups)
+        weights = read_weights(sample_weight, len(y))
+        defaults = {"optimizer": _DEFAULT_OPTIMIZER, "criterion": DEFAULT_CRITERIA[self._kind]}
+        settings = {name: getattr(self, name) for name in VARIED} | self._settings
+        maker = RecipeMaker(settings, self._get_param_names(), defaults)
+        configurations = maker.configurations(self.param_grid)
+        recipes = [maker.recipe(own) for own in configurations]
         scorers = self._scorers()
         metric = self._metric(list(scorers))
         groups = None if groups is None else np.asarray(groups)
-        folds = make_folds(self.cv, X, y, groups, labels, self._stopping_fraction(recipes))
+        folds = make_folds(self.cv, X, y, groups, labels, weights, self._stopping_fraction(recipes))
 
         start, tasks, unscalings = time.perf_counter(), [], []
         for fold, seed in zip(folds, np.random.randint(2**31, size=len(folds)), strict=True):
-            scaling = scaling_of(table[fold.train], self._columns.number_count, self.standardize)
-            targets, class_weight, unscaling = self._fold_targets(y, labels, fold)
-            tasks.append(Task(fold, scaling, targets, class_weight, int(seed)))
+            moments = Moments.of(table, fold.train, weights)
+            scaling = scaling_of(moments, self.standardize, table.dtype)
+            objective, unscaling = self._objective(y, labels, weights, fold)
+            tasks.append(Task(fold, scaling, objective, int(seed)))
             unscalings.append(unscaling)
         trained = self._train(configurations, recipes, tasks, table)
         seconds = time.perf_counter() - start
@@ -146,7 +153,9 @@ class Search(BaseEstimator):  # type: ignore[misc]
                 single._scored, single._unscalings = (own_x, table[rows]), [unscalings[number]]
                 for index, members in enumerate(trained):
                     single.models_ = [members[number].network]
-                    scores.add(part, (index, number), single, own_x, own_y)
+                    scores.add(
+                        part, (index, number), single, own_x, own_y, weights_of(rows, weights)
+                    )
         self._choose(scores, seconds, metric)
         self.n_splits_, self._unscalings = len(folds), unscalings
         self.n_epochs_ = np.array([[own.epochs for own in members] for members in trained])
@@ -208,6 +217,11 @@ class Search(BaseEstimator):  # type: ignore[misc]
             raise ValueError(f"no configuration has a score in every fold; {reason}") from cause
         if scores.failures:
             warnings.warn(scores.describe_failures(), FitFailedWarning, stacklevel=4)
+        if scores.unweighted:
+            keys = ", ".join(f"mean_test_{name}" for name in sorted(scores.unweighted))
+            warnings.warn(
+                f"a scorer takes no sample_weight, so all rows count alike in {keys}", stacklevel=4
+            )
         best = self.refit(results) if callable(self.refit) else np.nanargmax(means)
         self.cv_results_, self.best_index_ = results, operator.index(best)
         self.best_params_, self.best_score_ = results["params"][best], means[best]

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +18,12 @@ from covey._base.each import each
 from covey._fleet.fleet import Fleet
 from covey._search.policies import EarlyStopping
 from covey.sklearn._folds import Fold
-from covey.sklearn._network import Network
-from covey.sklearn._settings import Recipe, is_class, sizes_for
+from covey.sklearn._losses import Objective, loss_for, with_weights
+from covey.sklearn._network import Network, Targets
+from covey.sklearn._settings import Recipe, sizes_for
 
 _BATCHES_IN_AN_EPOCH, _BATCH_SIZES = 8, (16, 256)  # by default
 _PROBED_ROWS = 3
-_BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
 class Task(NamedTuple):
@@ -31,8 +31,7 @@ class Task(NamedTuple):
 
     fold: Fold
     scaling: Tensor
-    targets: Tensor  # of all rows
-    class_weight: Tensor | None
+    objective: Objective
     seed: int
 
 
@@ -61,42 +60,6 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-class _OnLogits(nn.Module):
-    """Gives a classifier's criterion the form of output that it expects."""
-
-    def __init__(self, criterion: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.criterion = criterion
-
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if not isinstance(self.criterion, _BINARY):
-            # Log-probabilities are logits too, so they suit NLL and cross-entropy alike.
-            return self.criterion(logits.log_softmax(1), labels)
-        if logits.shape[1] > 2:
-            raise ValueError(f"the criterion is for two classes, and y has {logits.shape[1]}")
-        odds = logits[:, 1] - logits[:, 0]
-        is_on_logits = isinstance(self.criterion, nn.BCEWithLogitsLoss)
-        loss: Tensor = self.criterion(odds if is_on_logits else odds.sigmoid(), labels.float())
-        return loss
-
-
-def _criterion(recipe: Recipe, task: Task) -> Any:
-    criterion, settings = recipe.criterion, recipe.criterion_settings
-    if task.class_weight is not None:
-        if not is_class(criterion) or "weight" in settings:
-            raise ValueError("class_weight needs a criterion that is a class, and sets its weight")
-        settings = settings | {"weight": task.class_weight}
-    if is_class(criterion):
-        criterion = criterion(**copy.deepcopy(settings))
-    elif isinstance(criterion, nn.Module):
-        criterion = copy.deepcopy(criterion)
-    if task.class_weight is not None and isinstance(criterion, _BINARY):
-        raise ValueError("a binary criterion has no weights for classes; use the default one")
-    if task.targets.is_floating_point() or type(criterion) is nn.CrossEntropyLoss:
-        return criterion
-    return _OnLogits(criterion)
-
-
 def _module(recipe: Recipe, sizes: dict[str, int]) -> nn.Module:
     if isinstance(recipe.build, nn.Module):
         return copy.deepcopy(recipe.build).train()
@@ -116,7 +79,7 @@ def networks_for(
 ) -> list[Network]:
     """One configuration's, for each fold."""
     sizes, networks = sizes_for(recipe, table.shape[1], outputs), []
-    classifies, endings = not tasks[0].targets.is_floating_point(), None
+    kind, endings = tasks[0].objective.kind, None
     for task in tasks:
         _seed(task.seed)
         network = Network(_module(recipe, sizes), task.scaling, outputs)
@@ -124,13 +87,15 @@ def networks_for(
             network.to(weight.device)
         if endings is None or any(map(is_lazy, network.parameters())):
             rows = torch.from_numpy(table[task.fold.train[:_PROBED_ROWS]])
-            endings = network.probe(rows.to(network.fill.device), classifies)
+            endings = network.probe(rows.to(network.fill.device), kind)
         if endings[False] and scales_targets:
             raise ValueError(
                 f"the module ends in {endings[False]}, so it cannot reach standardized targets; "
                 "remove that, or pass standardize_y=False"
             )
-        if classifies:
+        if kind is Targets.LABELS and "Softmax" in endings.values():
+            raise ValueError("the module ends in Softmax, so it cannot give a row several labels")
+        if kind is not Targets.NUMBERS:
             network.endings = dict(endings)
         networks.append(network)
     return networks
@@ -162,11 +127,12 @@ def train(
     fleet = Fleet(
         models,
         [recipes[n].optimizer(networks[n][fold].parameters()) for n, fold in members],
-        each(_criterion(recipes[number], tasks[fold]) for number, fold in members),
+        each(loss_for(recipes[number], tasks[fold].objective) for number, fold in members),
+        forward=None if tasks[0].objective.row_weight is None else with_weights,
         seed=each(tasks[fold].seed for _, fold in members),
         **options,
     )
-    sets = [TensorDataset(torch.from_numpy(table), task.targets) for task in tasks]
+    sets = [TensorDataset(torch.from_numpy(table), *task.objective.columns()) for task in tasks]
     training = [Subset(own, task.fold.train) for own, task in zip(sets, tasks, strict=True)]  # type: ignore[arg-type]
     stopping = [Subset(own, task.fold.stop) for own, task in zip(sets, tasks, strict=True)]  # type: ignore[arg-type]
     lengths = [(recipes[number].max_epochs, recipes[number].patience) for number, _ in members]
