@@ -1,10 +1,8 @@
 """A Hydra program under `hydra/launcher=covey`."""
 
 import json
-import logging
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +11,8 @@ import pytest
 
 from fake_gpus import Card
 from helpers import command, ps, states
+from hydra_programs import edit
 from manual import ROOT, blocks
-from packages import package
 
 pytestmark = pytest.mark.slow
 
@@ -77,41 +75,13 @@ if __name__ == "__main__":
 """
 
 
-@pytest.fixture
-def project():
+@pytest.fixture(autouse=True)
+def _project(isolated, monkeypatch):
+    monkeypatch.setattr(json, "REGISTERED", False, raising=False)
     Path("config.yaml").write_text(CONFIG)
     Path("parts.py").write_text(PARTS)
     Path("registers.py").write_text("import json\njson.REGISTERED = True\n")
     Path("train.py").write_text(TRAIN)
-
-
-@pytest.fixture
-def multirun(project, monkeypatch, capfd):
-    """Runs the program in this process, which spares each call two imports of PyTorch."""
-    singleton = package("hydra.core.singleton").Singleton
-    monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(json, "REGISTERED", False, raising=False)
-
-    def call(*overrides, status=0):
-        state, level = singleton.get_state(), logging.root.level
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "argv", ["train.py", "-m", "hydra/launcher=covey", *overrides])
-            patch.setattr(logging.root, "handlers", [])
-            try:
-                runpy.run_path(os.path.abspath("train.py"), run_name="__main__")
-                code = 0
-            except SystemExit as leaving:
-                code = leaving.code
-            finally:
-                singleton.set_state(state)
-                logging.root.setLevel(level)
-                for name in ("parts", "registers", "tasks", "tasks.fit"):
-                    sys.modules.pop(name, None)
-        said = "".join(capfd.readouterr())
-        assert code == status, said
-        return said
-
-    return call
 
 
 def seen(number, folder="s"):
@@ -122,12 +92,6 @@ def ran():
     values = sorted(Path("ran").read_text().split())
     Path("ran").write_text("")
     return values
-
-
-def edit(name, old, new):
-    text = Path(name).read_text()
-    assert old in text
-    Path(name).write_text(text.replace(old, new))
 
 
 def test_a_job_is_the_program_as_hydra_runs_it(multirun):
@@ -165,13 +129,6 @@ def test_failed_jobs_leave_the_others_and_run_again(multirun):
     said = multirun("lr=1,2", "fault=1,2", *hint[1].split())
     assert "#1 : lr=1 fault=2 was done before" in said
     assert ran() == ["1", "2"]
-
-
-def test_a_job_keeps_its_folder_when_values_are_added(multirun):
-    multirun("lr=2", "hydra.sweep.dir=s")
-    multirun("lr=1,2", "hydra.sweep.dir=s")
-    assert ran() == ["1", "2"]
-    assert [seen(number)["lr"] for number in (0, 1)] == [2, 1]
 
 
 def test_a_stale_result_is_refused(multirun):
@@ -248,7 +205,7 @@ def test_the_manual(multirun):
 
 
 @pytest.mark.parametrize(("version", "calls"), [("1.3", [2, 3]), ("1.4", [3])])
-def test_optunas_sweeper(project, version, calls):
+def test_optunas_sweeper(version, calls):
     folder = ROOT / "build/hydra" / version
     if not folder.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs `make hydra-sweepers`")

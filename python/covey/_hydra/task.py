@@ -1,50 +1,44 @@
 """A Hydra program's task, with what a job needs to call it as the program itself would."""
 
-import ast
-import dataclasses
-import importlib
 import os
 import sys
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
+import torch
 from hydra.core.singleton import Singleton
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, open_dict, read_write
+from omegaconf import DictConfig, read_write
 
 from covey._base import labels
+from covey._hydra import ranks
+from covey._hydra.configs import set_number
+from covey._hydra.script import Script
 from covey._jobs.identity import main_globals
+from covey._jobs.inputs import inputs
 from covey._jobs.job import job
-from covey._jobs.modules.installed import is_users_file
-from covey._jobs.modules.user_modules import imported, tree_of
+from covey._jobs.pickling.errors import explain, failure
+from covey._jobs.process.generators import seed_cpu_generators
 
 
 @dataclass
 class Trial:
-    """One job's part. `definitions` are those of the script that the config names."""
+    """One job's part. `definitions` are those of the script that the config names.
+
+    It is unpickled last, also in a process that the job spawns, and then sets Hydra up. Any
+    earlier, OmegaConf would refuse a module that registers a resolver which is there already.
+    """
 
     config: DictConfig
-    settings: dict[str, Any]
     definitions: dict[str, Any]
+    singletons: Any
 
-
-def set_number(config: DictConfig, number: int) -> None:
-    with read_write(config.hydra.job), open_dict(config.hydra.job):
-        config.hydra.job.id, config.hydra.job.num = str(number), number
-
-
-def _scripts_imports() -> list[str]:
-    """A config can name what a module registers on import, though no code names that module."""
-    path, package = main_globals().get("__file__"), main_globals().get("__package__") or ""
-    names = []
-    for node in ast.walk(tree_of(path)) if path and is_users_file(path) else ():
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            wanted = [alias.name for alias in node.names]
-            names += imported(package, node.level, node.module or "", wanted)
-    return [name for name in dict.fromkeys(names) if getattr(sys.modules.get(name), "__spec__", 0)]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Singleton.set_state(self.singletons)
+        main_globals().update(self.definitions)
 
 
 def _under_decorators(function: TaskFunction) -> tuple[Any, int]:
@@ -61,19 +55,36 @@ def _under_decorators(function: TaskFunction) -> tuple[Any, int]:
     return (outer, depth) if inner is function else (function, 0)
 
 
+def _discard_pickle(value: Any) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        cloudpickle.dump(value, nowhere)
+
+
+def _returnable(value: Any) -> Any:
+    """Hydra's own sweeper never looks at the value, so a job's work must not fail for it."""
+    if not failure(_discard_pickle, value):
+        return value
+    cause = explain(value, "the return value", _discard_pickle)
+    job()._ask("notice", f"{cause}, so the sweeper gets None")
+    return None
+
+
 class Task:
-    def __init__(self, function: TaskFunction, context: HydraContext) -> None:
+    def __init__(self, function: TaskFunction, context: HydraContext, has_seed: bool) -> None:
+        self._script = Script()  # first, so that a job imports modules in the script's order
+        self._seed = None if has_seed else self._script.seed
         self.__name__ = labels.name_of(function)
         self._outer, self._depth = _under_decorators(function)
-        self._imports = _scripts_imports()
-        self._state = Singleton.get_state()
-        # The caller composes the configs, so that a later edit reaches no queued job.
-        self._context = dataclasses.replace(context, config_loader=None)  # type: ignore[arg-type]
+        self._singletons = Singleton.get_state()
+        self._context = context
 
     def code(self) -> tuple[Any, ...]:
         """What decides a result, beside the config. Hydra's other state holds the time."""
-        resolvers = sorted(self._state["omegaconf_resolvers"].items())
-        return self._function(), resolvers, self._imports
+        resolvers, script = sorted(self._singletons["omegaconf_resolvers"].items()), self._script
+        return self._function(), resolvers, list(script.imports), script.globals, self._seed
+
+    def trial(self, config: DictConfig, definitions: dict[str, Any]) -> Trial:
+        return Trial(config, self._script.globals | definitions, self._singletons)
 
     def _function(self) -> Any:
         function = self._outer
@@ -81,14 +92,19 @@ class Task:
             function = function.__wrapped__
         return function
 
-    def __call__(self, trial: Trial) -> Any:
-        # First, since OmegaConf refuses a module that registers a resolver which is there already.
-        for name in self._imports:
-            importlib.import_module(name)
-        Singleton.set_state(self._state)
-        main_globals().update(trial.definitions)
-        job().config, config = trial.settings, trial.config
-        set_number(config, int(job().dir.name))
+    def __call__(self, _settings: dict[str, Any], *, trial: Trial) -> Any:
+        with ranks.offering_call():
+            value = self.run(trial.config)
+        inputs.note_product(trial.config.hydra.runtime.output_dir, job().dir.parents[1])
+        return _returnable(value)
+
+    def run(self, config: DictConfig) -> Any:
+        set_number(config, number := int(job().dir.name))
+        # Under Hydra's own launcher, a script's seed gives each job draws of its own that repeat.
+        if self._seed is not None:
+            job().seed = (self._seed + number) % 2**32
+            seed_cpu_generators(job().seed)
+            torch.manual_seed(job().seed)
         # The job has the caller's variables already, except those that place it.
         with read_write(config.hydra.job.env_set):
             config.hydra.job.env_set.update({k: os.environ[k] for k in config.hydra.job.env_copy})

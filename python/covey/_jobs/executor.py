@@ -254,13 +254,14 @@ def exception_of(outcome: Outcome, name: str, logs: str) -> Exception:
     return error
 
 
-def echo_log(log: str) -> None:
-    """Prints a job's log: escaped for a terminal, and unchanged for a file or a pipe."""
+def echo_log(log: str, start: int = 0) -> None:
+    """Prints a job's log from a byte on: escaped for a terminal, and otherwise unchanged."""
     # A job that wrote nothing has no log, and the output may be closed.
     with (
         contextlib.suppress(OSError, ValueError, AttributeError),
-        open(log, errors="replace") as file,
+        open(log, errors="replace", newline="") as file,  # or each tick of a bar would be a line
     ):
+        file.seek(start)
         shown = escape_directions if hasattr(sys.stdout, "isatty") and sys.stdout.isatty() else str
         while block := file.read(1 << 16):
             sys.stdout.write(shown(block))

@@ -173,8 +173,6 @@ class MapCall:
         self._dump = functools.partial(pickle_for_job, arena=arena, held=self.held)
         self._function = self._dump(WithPolicy(fn, policy) if policy else fn, self._name)
         self._fn, self._policy, self._backend = fn, policy, backend
-        self._compared: Any = fn  # with that of the earlier calls in the folder
-        self._first_index = 0  # the jobs before it stay in the run
 
     def name(self, index: int) -> str:
         return f"job {index} ({labels.describe(self.results.configs[index])[0]})"
@@ -182,16 +180,14 @@ class MapCall:
     def _capture_context(self, run: Run, fingerprints: Fingerprints) -> Pickled:
         """Pickles the context. The fingerprint comes first, since making it finds the modules that
         the function will import."""
-        lines = (
-            work.fingerprint_of(self._compared, self._policy, fingerprints) if self.folder else ""
-        )
+        lines = work.fingerprint_of(self._fn, self._policy, fingerprints) if self.folder else ""
         copies_shell_variables = bool(self._backend and self._backend._needs_shells_variables)
         imports = fingerprints.late_imports
         context = Context(self._fn, imports, bool(self._backend), copies_shell_variables)
         self._kind = context.kind_of(self._fn)
         if self.folder:
             modules = work.pack_modules(context.sources, self._function, fingerprints)
-            run.send("work", lines, modules, self._first_index)
+            run.send("work", lines, modules)
         return self._dump(context, "the context", with_settings=False)
 
     @escaping_errors

@@ -14,7 +14,7 @@ static const char *const KINDS[INPUT_KINDS] = {
     [OUTPUT] = "output",           [INPUT_PROGRAM] = "program",
     [INPUT_VARIABLE] = "variable", [INPUT_DIRECTORY] = "directory",
     [INPUT_WORK] = "work",         [INPUT_CONFIG] = "config",
-    [INPUT_UNSEEN] = "unseen"};
+    [INPUT_PRODUCT] = "product",   [INPUT_UNSEEN] = "unseen"};
 static const char *const METHODS[INPUT_METHODS] = {[BY_CONTENT] = "content",
                                                    [BY_OUTLINE] = "outline",
                                                    [BY_ABSENCE] = "absence",

@@ -43,6 +43,12 @@ static fate judge_listing(catalog *c, int id)
     return found;
 }
 
+static fate judge_product(const catalog *c, const input *i)
+{
+    SCOPED text path = {0};
+    return access(join_path(&path, c->folder, i->name), F_OK) ? GONE : UNCHANGED;
+}
+
 static fate judge(catalog *c, int id, const char *work)
 {
     const input *i = input_with(c, id);
@@ -58,6 +64,8 @@ static fate judge(catalog *c, int id, const char *work)
         return equal(i->name, work) ? UNCHANGED : CHANGED;
     case INPUT_LISTING:
         return judge_listing(c, id);
+    case INPUT_PRODUCT:
+        return judge_product(c, i);
     case INPUT_UNSEEN:
         return CHANGED;
     default:
@@ -123,6 +131,7 @@ void describe_change(text *to, const catalog *c, const input *i, const char *wor
                                                       [INPUT_SETTINGS] = "what the caller sets in",
                                                       [INPUT_PROGRAM] = "the program",
                                                       [INPUT_CONFIG] = "the config for",
+                                                      [INPUT_PRODUCT] = "the output folder",
                                                       [INPUT_VARIABLE] = "the variable"};
     static const char *const fates[] = {
         [CHANGED] = "has changed",

@@ -15,6 +15,7 @@ typedef enum input_kind {
     INPUT_DIRECTORY, /* the working one */
     INPUT_WORK,      /* named by a function's fingerprint, or by a command's setting */
     INPUT_CONFIG,    /* that the owner has composed for the job with these overrides */
+    INPUT_PRODUCT,   /* a folder of outputs that must stay, as seen from the run's folder */
     INPUT_UNSEEN,    /* named by the reason why the job's reads are not known */
     INPUT_KINDS
 } input_kind;

@@ -140,6 +140,8 @@ void take_inputs(supervisor *s, const attempt *a, field sightings)
             take_subprocess(s, &found, name);
         else if (seen.kind == SAW_TOO_LITTLE)
             LIST_ADD(found, catalog_value(c, INPUT_UNSEEN, name.data, 0));
+        else if (seen.kind == SAW_PRODUCT)
+            LIST_ADD(found, catalog_value(c, INPUT_PRODUCT, name.data, 0));
         else if (seen.kind != SAW_VARIABLE)
             take_path(s, a, &found, &seen, join_path(&path, c->directory, name.data));
         else if (!is_incidental_variable(name.data))

@@ -19,6 +19,7 @@ typedef enum sighting_kind {
     SAW_COMMAND,    /* whose name packs its time, its directory and its words */
     SAW_TOO_LITTLE, /* whose name says why */
     SAW_OVERWRITE,  /* which a trial has prevented */
+    SAW_PRODUCT,    /* a folder of the job's outputs, as seen from the run's folder */
 } sighting_kind;
 
 typedef struct sighting {

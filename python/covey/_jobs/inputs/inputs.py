@@ -179,6 +179,13 @@ class Witness:
 _witness: Witness | None = None
 
 
+def note_product(folder: str, run_folder: os.PathLike[str]) -> None:
+    """The job's result stands only while this folder exists. It may move with the run's folder."""
+    if _witness and _witness.scope.sees and os.path.isdir(folder):
+        place = os.path.relpath(os.path.realpath(folder), os.path.realpath(run_folder))
+        note(Saw.PRODUCT, os.fsencode(place))
+
+
 def tell(ask: Callable[..., Any], is_last: bool = False) -> None:
     """Sends the run what is new, if this job is watched."""
     if not _witness:

@@ -45,6 +45,18 @@ def imported(package: str, level: int, module: str, names: Iterable[str]) -> lis
     return [base, *(f"{base}.{name}" for name in names)]
 
 
+def imports_of(tree: ast.Module, package: str) -> list[str]:
+    """The modules that the file's import statements may name."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            wanted = [alias.name for alias in node.names]
+            names += imported(package, node.level, node.module or "", wanted)
+    return names
+
+
 def imports_in(function: types.FunctionType) -> tuple[str, ...]:
     return _imports_in(function.__code__, function.__globals__.get("__package__") or "")
 
@@ -65,8 +77,15 @@ def late_imports(
 ) -> dict[str, str]:
     """The files of the user's modules that the function's own import statements would run, by the
     modules' names."""
+    return files_behind(imports_in(function), is_users)
+
+
+def files_behind(
+    dotted_names: Iterable[str], is_users: Callable[[str], bool] = is_users_file
+) -> dict[str, str]:
+    """The files of the user's modules that an import of these names would run."""
     paths: dict[str, str] = {}
-    names = list(imports_in(function))
+    names = list(dotted_names)
     while names:
         folders, prefix = None, ""
         for part in names.pop().split("."):
@@ -79,12 +98,7 @@ def late_imports(
                 continue
             paths[prefix] = spec.origin
             package = prefix if folders else prefix.rpartition(".")[0]
-            for node in ast.walk(tree_of(spec.origin)):
-                if isinstance(node, ast.Import):
-                    names += [alias.name for alias in node.names]
-                elif isinstance(node, ast.ImportFrom):
-                    wanted = [alias.name for alias in node.names]
-                    names += imported(package, node.level, node.module or "", wanted)
+            names += imports_of(tree_of(spec.origin), package)
     return paths
 
 
