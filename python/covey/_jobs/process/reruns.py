@@ -10,6 +10,7 @@ import hashlib
 import os
 import subprocess
 import sys
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from covey._base import labels
@@ -35,7 +36,8 @@ def refuse_main_module() -> None:
 
     @functools.wraps(start)
     def checked(self: Any, args: Any, *more: Any, **named: Any) -> None:
-        name = getattr(main_globals().get("__spec__"), "name", None)
+        spec = main_globals().get("__spec__")
+        name = spec.name if type(spec) is ModuleSpec else None  # a Hydra job's name can be run
         if isinstance(args, list | tuple) and list(args[:3]) == [sys.executable, "-m", name]:
             raise RuntimeError(_REFUSAL)
         start(self, args, *more, **named)
