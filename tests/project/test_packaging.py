@@ -17,8 +17,10 @@ PACKAGING = ROOT / "packaging"
 RHEL8 = ROOT / "build/rhel8"
 
 USE = """
-import covey, torch
-assert "site" in covey.__file__
+import covey, os, torch
+from covey._base.libcovey import lib
+for path in (covey.__file__, lib._name):
+    assert os.path.samefile(os.path.dirname(path), "site/covey"), path
 fleet = covey.Fleet([torch.nn.Linear(2, 3)], engine="native")
 print(list(fleet.predict(torch.ones(5, 2)).shape), covey.map(abs, [-1]))
 """
@@ -72,6 +74,7 @@ def use_on_rhel8(site):
     patchelf = Path(sys.executable).with_name("patchelf")
     loader = Path(run(patchelf, "--print-interpreter", python).strip())
     for command in (site / "bin/covey", site / "covey/covey"):
+        assert run(patchelf, "--print-interpreter", command) == "/lib64/ld-linux-x86-64.so.2\n"
         run(patchelf, "--set-interpreter", loader, command)
         run(patchelf, "--force-rpath", "--set-rpath", loader.parent, command)
     use(site, python, next(ROOT.glob(".venv/lib/*/site-packages")), [launcher])
