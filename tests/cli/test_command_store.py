@@ -121,6 +121,26 @@ def test_a_job_is_announced_as_done_only_once_that_is_recorded():
     assert announced == {job["job"] for job in ps("d") if job["state"] == "done"}
 
 
+@pytest.mark.slow
+def test_a_checkpoint_that_fails_takes_back_no_recorded_end(start):
+    line = "touch began; until test -e go; do sleep 0.02; done; printf x%010000d 0"
+    run("--dir=d", "--grid=i=0,1,2,3", "--metric=long=x0+", "--", "printf", "x%060000d {i}", "0")
+    owner = start("run", "--dir=d", "--metric=long=x0+", "--", "sh", "-c", line)
+    wait_until(Path("began").exists)
+    (supervisor,) = children(owner.pid)
+    (keeper,) = children(supervisor)
+    os.kill(supervisor, signal.SIGSTOP)
+    size = os.path.getsize("d/run.db")  # so the log can grow, and the record cannot
+    resource.prlimit(supervisor, resource.RLIMIT_FSIZE, (size, size))
+    Path("go").touch()
+    wait_until(lambda: not children(keeper))
+    time.sleep(1)  # for the checkpoint to be due when the supervisor hears of the end
+    os.kill(supervisor, signal.SIGCONT)
+    said = owner.communicate()[1]
+    (state,) = states(ps("d"))
+    assert ("1 done" in said) == (state == "done")
+
+
 @pytest.mark.parametrize("cut", [1, 100, 2000, 4096, 5 * 4096, None])
 def test_a_record_that_was_cut_short_is_refused(cut):
     arguments = ["--dir=d", numbers(100), r"--metric=v=(\d+)", "--", "echo", "{i}"]
