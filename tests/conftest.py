@@ -56,8 +56,9 @@ def _jobs_are_isolated(request, monkeypatch):
 def _seeded():
     # To seed GPUs that have not started, PyTorch would format the whole stack.
     (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
+    # Not 0, since a test may look for the change that seeding with that makes.
+    random.seed(8128)
+    np.random.seed(8128)
 
 
 @pytest.fixture(autouse=True)
