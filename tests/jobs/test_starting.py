@@ -208,6 +208,17 @@ def test_a_job_ends_as_a_program_would():
     assert Path("by_thread").exists()
 
 
+@pytest.mark.parametrize("mode", ["r", "rb", "rw", "rwb"])
+def test_a_daemon_thread_that_is_reading_does_not_keep_a_job_from_ending(mode):
+    def work(_):
+        torch.ends = ours, theirs = socket.socketpair()
+        threading.Thread(target=ours.makefile(mode).read, daemon=True).start()
+        theirs.sendall(bytes(1 << 22))  # more than a socket holds, so the thread is now in `read`
+        return 7
+
+    assert covey.map(work, [0], timeout=120) == [7]
+
+
 @pytest.mark.slow
 def test_a_job_can_run_jobs_and_a_fleet():
     def outer(n):

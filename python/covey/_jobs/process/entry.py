@@ -130,6 +130,13 @@ def _call(pickles: tuple[PickleData, ...], witness: inputs.Witness | None) -> An
     return current._finish(result)
 
 
+def _may_write_on_closing(file: io.IOBase) -> bool:
+    """Others stay open, since closing one would wait for any daemon thread that is reading it."""
+    if isinstance(file, io.RawIOBase):  # which has no buffer
+        return False
+    return not file.readable() or (file.writable() and type(file).__module__ != "_io")
+
+
 def _shut_down() -> None:
     """What the interpreter does at its end, without the second that tearing PyTorch down takes."""
     threading._shutdown()  # type: ignore[attr-defined]
@@ -147,7 +154,7 @@ def _shut_down() -> None:
     gc.collect()
     for file in files:
         with contextlib.suppress(Exception):
-            if not isinstance(file, io.RawIOBase):  # a raw file has no buffer
+            if _may_write_on_closing(file):
                 file.close()
 
 
