@@ -562,6 +562,14 @@ def test_pytorchs_own_blocks_and_queries_are_traced(function):
     assert_parity(around(function), labelled(160))
 
 
+def test_a_step_may_ask_nvml_for_gpus(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as importing Lightning does
+    cuda = torch.cuda
+    assert_parity(
+        around(lambda x: x / (1 + cuda.is_available() + cuda.device_count())), labelled(160)
+    )
+
+
 def test_a_table_of_all_members_is_no_reason_to_fall_back():
     scales = {}
     fleet, models, _ = make_fleet(forward=lambda m, b: (m(b[0]) * scales[m], b[1]))

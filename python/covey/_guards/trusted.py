@@ -8,7 +8,11 @@ from covey._guards.objects import bases_of, class_namespace, is_a
 from covey._guards.walk import defaults_key
 
 _MODULES = CACHING_MODULES | {"typing", "typing_extensions", "warnings", "_py_warnings"}
-_FUNCTIONS = frozenset({("inspect", "signature"), ("re", "_compile"), MODULE_TAGGER, HOOK_NUMBERER})
+_FUNCTIONS = frozenset(
+    {("inspect", "signature"), ("re", "_compile"), MODULE_TAGGER, HOOK_NUMBERER}
+    # These may ask NVML through ctypes, as they do once Lightning has been imported.
+    | {("torch.cuda", "is_available"), ("torch.cuda", "device_count")}
+)
 
 
 def _is_anothers(value: Any) -> bool:
