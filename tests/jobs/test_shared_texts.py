@@ -8,6 +8,7 @@ import json
 import operator
 import pickle
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -144,7 +145,8 @@ def test_share_names_what_it_cannot_share(caplog):
     corpus = covey.share(Corpus())
     assert type(corpus.rows) is list
     (message,) = caplog.messages
-    assert "obj.rows (list, about 4 MB), obj.more['whole'] (str, about 2 MB). " in message
+    size = 4 if sys.version_info >= (3, 11) else 5  # since dicts were larger
+    assert f"obj.rows (list, about {size} MB), obj.more['whole'] (str, about 2 MB). " in message
     caplog.clear()
     covey.share(corpus.fine)
     assert not caplog.messages

@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import statistics
 from contextlib import closing
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -151,7 +152,7 @@ def test_the_spread_loses_no_digits(values, shown):
     sweep(*seeds(a=values))
     ((_, _, mean, std, _),) = ranking()
     assert mean == statistics.mean(values)
-    assert math.isclose(std, statistics.stdev(values), rel_tol=1e-9)
+    assert math.isclose(std, statistics.stdev(map(Decimal, values)), rel_tol=1e-9)
     assert shown in lines()[3]
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import covey
+from marks import skip_on_oldest_pytorch
 from own_steps import members_of, plain_step
 from parity import assert_parity, labelled, perceptron
 from step_parity import assert_step_parity
@@ -121,6 +122,7 @@ def test_any_other_optimizer_gets_native_gradients(kind, is_in_python, monkeypat
         scheduler=decaying,
         clip_norm=0.5,
     )
+    skip_on_oldest_pytorch(kind is Lion)
     assert ("takes its step in Python" in fleet.explain()) == is_in_python
 
 

@@ -8,6 +8,7 @@ from torch import nn
 import covey
 from covey._trace.aten import RULES
 from covey._trace.graph_recorder import GraphRecorder
+from marks import skip_on_oldest_pytorch
 from op_tables import FUNCTIONS, LAYERS, Applied, around_layer, gentle
 from parity import Around, assert_parity, labelled, make_fleet
 from workloads import fashion
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:index_reduce.. is in beta")
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function(name):
+    skip_on_oldest_pytorch(name == "signs")
     assert_parity(lambda: Around(FUNCTIONS[name]), labelled(160), optimizer=gentle)
 
 
@@ -33,6 +35,8 @@ def test_layer(name):
     "name", ["topk", "scatter_reduce", "assignment by index", "running product", "cholesky"]
 )
 def test_second_derivatives(name):
+    skip_on_oldest_pytorch(name == "assignment by index")
+
     def penalised(model, batch):
         output = model(x := batch[0].requires_grad_())
         (slope,) = torch.autograd.grad(output.sin().sum(), x, create_graph=True)
@@ -57,6 +61,8 @@ FAULTY_ON_VMAP = {"index_put", "assignment by index", "median of all, tied"}
 @pytest.mark.parametrize("name", sorted({*FUNCTIONS, *LAYERS} - FAULTY_ON_VMAP))
 @pytest.mark.slow
 def test_on_vmap(name):
+    skip_on_oldest_pytorch(name == "signs")
+
     def build():
         return Around(FUNCTIONS[name]) if name in FUNCTIONS else around_layer(name)
 

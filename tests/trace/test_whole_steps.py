@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import covey
+from marks import skip_on_oldest_pytorch
 from own_steps import gan, gan_data, gan_optimizers, gan_step, members_of, plain_step
 from parity import labelled, perceptron, sgd
 from simulated_card import SimulatedCard, deal
@@ -65,6 +66,13 @@ def drops_gradients_last(model, optimizer, batch):
 @form(optimize=sgd)
 def zeroes_in_place(model, optimizer, batch):
     optimizer.zero_grad(set_to_none=False)
+    loss_of(model, batch).backward()
+    optimizer.step()
+
+
+@form(optimize=sgd)
+def calls_autograd(model, optimizer, batch):
+    optimizer.zero_grad()
     torch.autograd.backward(loss_of(model, batch))
     optimizer.step()
 
@@ -374,6 +382,7 @@ STEPS["optimizer_hook"] = plain_step, perceptron, with_hook
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_form_of_step_meets_the_parity_rule(name):
+    skip_on_oldest_pytorch(name == "calls_autograd")
     assert_step_parity(*STEPS[name])
 
 
@@ -388,6 +397,7 @@ BEYOND_VMAP = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_vmap_captures_a_form_of_step_or_says_why_not(name, monkeypatch):
+    skip_on_oldest_pytorch(name == "calls_autograd")
     deal(monkeypatch, SimulatedCard())
     options = {"engine": "vmap", "rule": [(7, 2e-3, 2e-3)]}
     if name in BEYOND_VMAP:

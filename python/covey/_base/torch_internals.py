@@ -360,7 +360,7 @@ def untraceable_call(frame: FrameType) -> tuple[Any, Any] | None:
     module, name = dict.get(frame.f_globals, "__name__"), frame.f_code.co_name
     if (module, name) == ("torch._compile", "inner"):
         return frame.f_locals["fn"], next(iter(frame.f_locals["args"]), None)
-    if (module, name) == ("torch.optim.optimizer", "_accelerator_graph_capture_health_check"):
+    if module == "torch.optim.optimizer" and name.endswith("graph_capture_health_check"):
         return type(frame.f_locals["self"]).step, frame.f_locals["self"]
     return None
 
