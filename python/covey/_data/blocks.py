@@ -82,19 +82,19 @@ def size_to_pad_to(size: int, full_size: int, rows: int) -> int:
 class Streak:
     """Finds the short batch among those of a source that does not tell its batch size."""
 
-    __slots__ = ("_count", "_size")
+    __slots__ = ("_count", "_rows")
 
     def __init__(self, size: int = 0, count: int = 0) -> None:
         """So many batches of that size have just gone by."""
-        self._size, self._count = size, count
+        self._rows, self._count = size, count
 
     def add(self, size: int) -> int:
         """Notes the next batch, and gives the size to pad it to, or 0."""
-        full_size, count = self._size, self._count
+        full_size, count = self._rows, self._count
         if size == full_size:
             self._count += 1
             return 0
-        self._size, self._count = size, 1
+        self._rows, self._count = size, 1
         # Where each batch has another size, none is a full one.
         is_short = count > 1 and 0 < size < full_size
         return size_to_pad_to(size, full_size, count * full_size + size) if is_short else 0
