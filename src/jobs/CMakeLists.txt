@@ -12,7 +12,8 @@ target_link_libraries(covey_jobs PRIVATE keeper_objects)
 target_link_options(covey_jobs PRIVATE "LINKER:-Bsymbolic")
 
 # Preloaded into Python, so it brings nothing along.
-add_library(covey_watch MODULE watch/calls.c watch/children.c watch/journal.c)
+add_library(covey_watch MODULE watch/calls.c watch/children.c watch/effects.c watch/journal.c
+  watch/probes.c)
 target_include_directories(covey_watch PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(covey_watch PRIVATE ${CMAKE_DL_LIBS})
 

@@ -1,10 +1,17 @@
 """Jobs that start with their packages imported must do just what they would have done cold."""
 
+import concurrent.futures
+import ctypes
 import gc
 import importlib
+import logging.config
 import os
 import random
+import signal
+import socket
+import subprocess
 import sys
+import tempfile
 import textwrap
 import warnings
 from pathlib import Path
@@ -76,20 +83,259 @@ def test_later_jobs_and_calls_start_with_what_the_first_imported(install):
         assert executor.submit(work, 1).result() == expected[1]
 
 
-def test_an_import_after_long_work_stays_cold_so_that_no_job_repeats_that_work(install):
-    install(early="", late=ONLY_ONCE + "VALUE = os.environ.get('STYLE')")
+def test_after_a_jobs_first_effect_only_packages_without_compiled_code_are_warm(install):
+    install(early=ONLY_ONCE, plain="", late=ONLY_ONCE + "VALUE = os.environ.get('STYLE')")
 
     def work(index):
         is_warm = take("early")[0]
-        sys.modules["covey._jobs.warm.job_imports"]._EARLY_SECONDS = 0
         with open("work", "a") as file:
             file.write(str(index))
         if index:
             os.environ["STYLE"] = "dark"
-        return is_warm, take("late")
+        return is_warm, take("plain")[0], take("late")
 
-    assert in_turn(work) == [(False, (False, None)), *[(True, (False, "dark"))] * 2]
+    found = in_turn(work, dir="d")
+    assert found == [(False, False, (False, None)), *[(True, True, (False, "dark"))] * 2]
     assert Path("work").read_text() == "012"
+    assert not list(Path("d/logs").iterdir())  # no job has started again
+
+
+def make_effects():
+    def append():
+        with open("effects", "a") as file:
+            file.write("x")
+
+    def in_thread():
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(append).result()
+
+    def in_c():
+        libc = ctypes.CDLL(None)
+        libc.write(libc.open(b"effects", os.O_WRONLY | os.O_APPEND), b"x", 1)
+
+    def send():
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as endpoint:
+            endpoint.sendto(b"x", "socket")
+
+    # The last two raise if they are done twice.
+    return {
+        "thread": in_thread,
+        "c": in_c,
+        "program": lambda: subprocess.run(["sh", "-c", "printf x >> effects"], check=True),
+        "fork": lambda: os.wait() if os.fork() else os._exit(append() or 0),
+        "socket": send,
+        "report": lambda: covey.job().report({"x": 1}),
+        "mkdir": lambda: os.mkdir("new"),
+        "rename": lambda: os.rename("old", "new"),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("what", make_effects())
+def test_a_job_that_needs_a_cold_start_has_no_effect_twice(install, what):
+    install(reads=ONLY_ONCE + "VALUE = os.environ.get('STYLE')")
+    effect = make_effects()[what]
+    Path("effects").touch(), Path("old").touch()
+
+    def work(index):
+        if index == 2:
+            effect()
+            print("after")
+            os.environ["STYLE"] = "dark"
+        return take("reads")
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind("socket")
+        assert in_turn(work, dir="d") == [(False, None), (True, None), (False, "dark")]
+    assert Path("d/logs/2.log").read_text().count("after\n") == 1
+    assert Path("effects").read_text() == "x" * (what in ("thread", "c", "program", "fork"))
+
+
+def test_a_job_that_does_without_a_compiled_package_starts_again_only_once(install):
+    install(common=ONLY_ONCE, one=ONLY_ONCE, other=ONLY_ONCE)
+
+    def work(name):
+        found = take("common")[0], take(name)[0]
+        covey.job().report({"x": 1})
+        return found
+
+    found = in_turn(work, ["one", "other", "one", "other"], dir="d")
+    assert found == [(False, False)] * 2 + [(True, False)] * 2
+    assert os.listdir("d/logs") == ["1.log"]
+
+
+def test_what_changes_nothing_outside_a_job_leaves_it_warm(install):
+    install(compiled=ONLY_ONCE)
+
+    def work(_):
+        print(tempfile.gettempdir(), Path("site/compiled.py").read_text())
+        os.makedirs("site", exist_ok=True)
+        Path("absent").unlink(missing_ok=True)
+        Path(os.devnull).write_text("x")
+        return take("compiled")[0]
+
+    assert in_turn(work) == [False, True, True]
+
+
+def test_a_job_that_may_have_to_start_again_does_so_before_long_work(install):
+    install(compiled=ONLY_ONCE)
+
+    def work(index):
+        is_held = bool(signal.getitimer(signal.ITIMER_VIRTUAL)[0])
+        if is_held and index == 2:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+            while True:
+                pass
+        return is_held, take("compiled")[0], signal.getitimer(signal.ITIMER_VIRTUAL)[0]
+
+    assert in_turn(work) == [(False, False, 0), (True, True, 0), (False, False, 0)]
+
+
+FILE_TESTS = {
+    "exists": "os.path.exists('folder/new')",
+    "path": "__import__('pathlib').Path('folder/new').is_file()",
+    "access": "os.access('folder/new', os.R_OK)",
+    "in_c": "not __import__('ctypes').CDLL(None).access(b'folder/new', 0)",
+    "size": "os.path.getsize('folder/old') > 0",
+    "mode": "os.access('folder/program', os.X_OK)",
+    "link": "os.readlink('folder/link') == 'new'",
+    "listing": "'new' in os.listdir('folder')",
+    "glob_on_path": "bool(__import__('glob').glob('site/*.cfg'))",
+    "own_folder": "'new' in os.listdir(os.path.dirname(__file__))",
+}
+
+
+@pytest.mark.slow
+def test_an_import_that_tests_a_file_sees_it_as_it_is_in_the_job(install):
+    install(**{f"by_{name}____init__": f"VALUE = {test}" for name, test in FILE_TESTS.items()})
+    os.mkdir("folder"), os.symlink("old", "folder/link")
+    Path("folder/old").touch(), Path("folder/program").touch()
+
+    def work(index):
+        if index == 2:
+            for name in ("folder/new", "folder/old", "site/a.cfg", "site/by_own_folder/new"):
+                Path(name).write_text("x")
+            os.chmod("folder/program", 0o700)
+            os.remove("folder/link"), os.symlink("new", "folder/link")
+        return {name: take(f"by_{name}") for name in FILE_TESTS}
+
+    _, same, changed = in_turn(work)
+    assert same == {name: (name not in ("listing", "glob_on_path"), False) for name in FILE_TESTS}
+    assert changed == dict.fromkeys(FILE_TESTS, (False, True))
+
+
+DEEP = """
+    import collections, contextvars, copyreg, functools, logging, threading, torch._dynamo, warnings
+    class Part: pass
+    class Slots: __slots__ = ("x",)
+    TOP = Part(); TOP.middle = Part(); TOP.middle.low = Part(); TOP.middle.low.x = 0
+    SLOTS = Slots(); SLOTS.x = 0
+    TABLES = {"models": {"known": 0}}
+    ORDERED = type("Registry", (collections.OrderedDict,), {})()
+    LOCAL = threading.local(); LOCAL.x = 0
+    VARIABLE = contextvars.ContextVar("x", default=0)
+    def make():
+        x = 0
+        def put(value):
+            nonlocal x
+            x = value
+        return put, lambda: x
+    put, get = make()
+    show = functools.singledispatch(lambda _: 0)
+    LOG = logging.getLogger("deep")
+"""
+# How to set each to N, and how to read it. 0 is what it starts as.
+DEEP_SETTINGS = {
+    "object": ("deep.TOP.middle.low.x = N", "deep.TOP.middle.low.x"),
+    "slot": ("deep.SLOTS.x = N", "deep.SLOTS.x"),
+    "table": ("deep.TABLES['models']['new'] = N", "deep.TABLES['models'].get('new', 0)"),
+    "registry": ("deep.ORDERED['new'] = N", "deep.ORDERED.get('new', 0)"),
+    "local": ("deep.LOCAL.x = N", "deep.LOCAL.x"),
+    "variable": ("deep.VARIABLE.set(N)", "deep.VARIABLE.get()"),
+    "closure": ("deep.put(N)", "deep.get()"),
+    "dispatch": ("deep.show.register(int, lambda _: N)", "deep.show(1)"),
+    "dynamo": (
+        "torch._dynamo.config.cache_size_limit = 8 + N",
+        "torch._dynamo.config.cache_size_limit - 8",
+    ),
+    "level": ("logging.getLogger('other').setLevel(N)", "logging.getLogger('other').level"),
+    "root": ("logging.root.setLevel(30 + N)", "deep.LOG.getEffectiveLevel() - 30"),
+    "handlers": (
+        "deep.LOG.addHandler(logging.NullHandler(N))",
+        "sum(10**i * each.level for i, each in enumerate(deep.LOG.handlers))",
+    ),
+    "level_name": ("logging.addLevelName(5, N)", "logging.getLevelName(5) in (1, 2)"),
+    "filters": (
+        "warnings.simplefilter(['ignore', 'error', 'always'][N], BytesWarning)",
+        "next(f[0] for f in warnings.filters + [(0, 0, BytesWarning)] if f[2] is BytesWarning)",
+    ),
+    "pickling": (
+        "copyreg.pickle(deep.Part, lambda _: N)",
+        "copyreg.dispatch_table.get(deep.Part, int)(0)",
+    ),
+}
+
+
+@pytest.mark.slow
+def test_a_setting_deep_in_a_library_is_as_in_a_cold_job_in_any_order(install):
+    imports = "import copyreg, deep, logging, torch, warnings\n"
+    write_all = "\n".join(write for write, _ in DEEP_SETTINGS.values())
+    read_all = "{" + ", ".join(f"{name!r}: {each[1]}" for name, each in DEEP_SETTINGS.items()) + "}"
+    install(
+        deep=DEEP,
+        sets=f"{imports}N = 1\n{write_all}",
+        resets=f"{imports}N = 0\n{write_all}",
+        reads=f"{imports}VALUE = {read_all}",
+    )
+
+    def work(deeds):
+        """A deed is a module to import, or a setting for the job to change."""
+        exec(imports, names := {"N": 2})
+        are_warm, values = [], []
+        for deed in deeds.split():
+            if deed in DEEP_SETTINGS:
+                exec(DEEP_SETTINGS[deed][0], names)
+            else:
+                is_warm, value = take(deed)
+                are_warm.append(is_warm), values.append(value)
+        return are_warm, values, eval(read_all, names)
+
+    def work_cold(deeds):
+        loading = sys.modules["covey._jobs.warm.loading"]
+        loading.intercept(loading.load)
+        return work(deeds)
+
+    first = ["reads", "sets", "resets"]
+    orders = [*first, "", f"sets {' '.join(DEEP_SETTINGS)}", "sets reads"]
+    orders += [f"{name} {then}" for name in DEEP_SETTINGS for then in ("sets", "reads resets")]
+    in_turn(work, first)
+    warm, cold = covey.map(work, orders), covey.map(work_cold, orders)
+    assert [each[0] for each in warm[:5]] == [[True], [True], [True], [], [True]]
+    assert [order for order, a, b in zip(orders, warm, cold, strict=True) if a[1:] != b[1:]] == []
+
+
+def test_an_imports_warnings_and_log_records_meet_the_jobs_own_settings(install):
+    install(
+        warns="import warnings; warnings.warn('old', DeprecationWarning)",
+        logs="import logging; LOG = logging.getLogger('logs.part'); LOG.info('hello')",
+        quiet="import logging; LOG = logging.getLogger('quiet'); LOG.debug('hello')",
+    )
+
+    def work(index):
+        was_hidden = "quiet" not in logging.root.manager.loggerDict
+        if index == 2:
+            warnings.simplefilter("error")
+            logging.basicConfig(level=logging.INFO)
+            logging.config.dictConfig({"version": 1})  # which disables the loggers that exist
+            with pytest.raises(DeprecationWarning):
+                take("warns")
+        found = [take(name)[0] for name in ("warns", "logs", "quiet")[index == 2 :]]
+        log = logging.getLogger("quiet")
+        return found, was_hidden and log is sys.modules["quiet"].LOG and not log.disabled
+
+    found = in_turn(work, dir="d")
+    assert found == [([False] * 3, True), ([True] * 3, True), ([False, True], True)]
+    assert Path("d/logs/2.log").read_text() == "INFO:logs.part:hello\n"
 
 
 def test_once_a_job_has_built_an_optimizer_any_job_has_what_that_imports():
@@ -128,6 +374,7 @@ MISBEHAVING = {
     "attention": "import torch; torch.backends.cuda.enable_flash_sdp(False)",
     "new_path": "sys.path = [*sys.path, 'vendored']",
     "directory": "os.chdir('/')",
+    "logging": "import logging; logging.disable()",
     "users": "import mine",
     "crash": "import ctypes; hasattr(sys, 'in_job') or ctypes.string_at(0)",
     "exit": "hasattr(sys, 'in_job') or sys.exit(1)",
@@ -291,7 +538,6 @@ def test_a_job_that_changes_something_before_an_import_sees_the_effect(install, 
 
     def work(index):
         take("base")
-        covey.job().report({"index": index})
         if index == 2:
             change()
         return take("reads")
@@ -299,7 +545,6 @@ def test_a_job_that_changes_something_before_an_import_sees_the_effect(install, 
     found = in_turn(work, dir="d")
     assert [is_warm for is_warm, _ in found] == [False, True, False]
     assert found[1][1] != found[2][1] == expected
-    assert found.reports[2] == [{"index": 2}]
     assert Path("d/logs/2.log").exists() == bool(start)  # which says that it has run again
 
 

@@ -8,13 +8,24 @@ from collections.abc import Iterator
 from typing import Any
 
 Saw = enum.IntEnum(
-    "Saw", "READ WRITE UPDATE LISTING SEARCH MODULE VARIABLE COMMAND TOO_LITTLE OVERWRITE PRODUCT"
+    "Saw",
+    "READ WRITE UPDATE LISTING SEARCH MODULE VARIABLE COMMAND TOO_LITTLE OVERWRITE PRODUCT TEST",
 )
 
 
 class Sighting(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64) for name in ("kind", "size", "modified", "changed", "inode")
+    )
+
+
+class Restart(ctypes.Structure):
+    _fields_ = (
+        ("pid", ctypes.c_int64),
+        ("run", ctypes.c_char_p),
+        ("questions", ctypes.c_char_p),
+        ("length", ctypes.c_int64),
+        ("answers_length", ctypes.c_int64),
     )
 
 
@@ -32,6 +43,11 @@ def library() -> Any:
     loaded.covey_watch_next.restype = ctypes.c_void_p
     loaded.covey_watch_searching.restype = loaded.covey_watch_trial.restype = ctypes.c_bool
     loaded.covey_watch_start.restype = loaded.covey_watch_is_full.restype = ctypes.c_bool
+    loaded.covey_watch_state.restype = loaded.covey_watch_first_changed.restype = ctypes.c_int64
+    loaded.covey_watch_first_changed.argtypes = ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64
+    loaded.covey_watch_had_effect.restype = ctypes.c_bool
+    loaded.covey_watch_hold.argtypes = ctypes.POINTER(Restart), ctypes.c_int
+    loaded.covey_watch_start_again.argtypes = (ctypes.POINTER(Restart),)
     return loaded
 
 
@@ -41,7 +57,7 @@ def note(kind: Saw, name: bytes) -> None:
 
 @contextlib.contextmanager
 def searching() -> Iterator[None]:
-    """Hides listings that are not the job's own, of folders where it may also look for data."""
+    """Hides listings, tests and effects that are covey's or the import system's, not the job's."""
     was_searching = library() and library().covey_watch_searching(True)
     try:
         yield

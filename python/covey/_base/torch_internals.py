@@ -322,6 +322,11 @@ AUTOCAST_SETTINGS = ("device", "fast_dtype", "_enabled")
 when_cuda_starts: Callable[[Any], None] = torch.cuda._lazy_call
 
 
+def operator_count() -> int:
+    """Of the definitions and kernels that Python code has registered."""
+    return len(torch.library._defs) + len(torch.library._impls)
+
+
 def is_compiled(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 

@@ -1,4 +1,4 @@
-/* Stands before the C library's calls that open, rename and delete files. */
+/* Stands before the C library's calls that open or change files, or reach beyond the process. */
 #undef _FORTIFY_SOURCE
 #include "base/symbol.h"
 #include "jobs/watch/watch.h"
@@ -7,15 +7,18 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <signal.h>
+#include <spawn.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 enum { NO_DESCRIPTOR = INT_MAX };
 
-/* False if it does not fit, and then no file has that path. */
-static bool make_absolute(char *path, int folder, const char *name)
+bool make_absolute(char *path, int folder, const char *name)
 {
     ssize_t length = 0;
     if (*name != '/' && folder == AT_FDCWD) {
@@ -119,15 +122,41 @@ static const char *spared(const char *name, bool overwrites)
     return "";
 }
 
-static const char *to_open(const char *name, int flags)
+/* Reading takes the data out of it. */
+static bool is_pipe(int folder, const char *name)
 {
-    return spared(name, (flags & O_ACCMODE) != O_RDONLY && !(flags & O_EXCL));
+    struct stat file;
+    return !fstatat(folder, name, &file, 0) && S_ISFIFO(file.st_mode);
 }
 
-static const char *to_stream(const char *name, const char *mode)
+static const char *to_open(int folder, const char *name, int flags, const void *caller)
 {
-    return spared(name, *mode != 'r' || strchr(mode, '+'));
+    bool writes = (flags & O_ACCMODE) != O_RDONLY;
+    if (writes || flags & O_CREAT || (awaits_effect() && is_pipe(folder, name)))
+        before_change(name, caller);
+    else
+        before_test(folder, name);
+    return spared(name, writes && !(flags & O_EXCL));
 }
+
+static const char *to_stream(const char *name, const char *mode, const void *caller)
+{
+    return to_open(AT_FDCWD, name, *mode != 'r' || strchr(mode, '+') ? O_RDWR : O_RDONLY, caller);
+}
+
+/* Making what is there, or removing what is not, only tests for it. */
+static const char *to_make_or_remove(int folder, const char *name, bool makes, const void *caller)
+{
+    struct stat file;
+    if ((awaits_effect() || is_trial()) &&
+        makes == (fstatat(folder, name, &file, AT_SYMLINK_NOFOLLOW) != 0))
+        before_change(name, caller);
+    return name;
+}
+
+#define TO_MAKE(folder, name) to_make_or_remove(folder, name, true, CALLER)
+#define TO_REMOVE(folder, name) to_make_or_remove(folder, name, false, CALLER)
+#define TO_CHANGE(name) (before_change(name, CALLER), name)
 
 /* Allocators call this as they start, so it must not look up a symbol. */
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
@@ -167,25 +196,66 @@ COVEY_API char *getenv(const char *name)
 /* clang-format off */
 /* NOLINTBEGIN: the names and signatures are the C library's. */
 typedef const char *file_name;
-WRAP_WITH_MODE(open, (file_name p, int flags, ...), opened(real(to_open(p, flags), flags, mode), AT_FDCWD, p, flags))
-WRAP_WITH_MODE(open64, (file_name p, int flags, ...), opened(real(to_open(p, flags), flags, mode), AT_FDCWD, p, flags))
-WRAP_WITH_MODE(openat, (int at, file_name p, int flags, ...), opened(real(at, to_open(p, flags), flags, mode), at, p, flags))
-WRAP_WITH_MODE(openat64, (int at, file_name p, int flags, ...), opened(real(at, to_open(p, flags), flags, mode), at, p, flags))
-WRAP(int, __open_2, (file_name p, int flags), opened(real(to_open(p, flags), flags), AT_FDCWD, p, flags))
-WRAP(int, __open64_2, (file_name p, int flags), opened(real(to_open(p, flags), flags), AT_FDCWD, p, flags))
-WRAP(int, __openat_2, (int at, file_name p, int flags), opened(real(at, to_open(p, flags), flags), at, p, flags))
-WRAP(int, __openat64_2, (int at, file_name p, int flags), opened(real(at, to_open(p, flags), flags), at, p, flags))
-WRAP(int, creat, (file_name p, mode_t mode), changed(real(spared(p, true), mode), AT_FDCWD, p))
-WRAP(int, creat64, (file_name p, mode_t mode), changed(real(spared(p, true), mode), AT_FDCWD, p))
-WRAP(FILE *, fopen, (file_name p, const char *mode), streamed(real(to_stream(p, mode), mode), p, mode))
-WRAP(FILE *, fopen64, (file_name p, const char *mode), streamed(real(to_stream(p, mode), mode), p, mode))
+WRAP_WITH_MODE(open, (file_name p, int flags, ...), opened(real(to_open(AT_FDCWD, p, flags, CALLER), flags, mode), AT_FDCWD, p, flags))
+WRAP_WITH_MODE(open64, (file_name p, int flags, ...), opened(real(to_open(AT_FDCWD, p, flags, CALLER), flags, mode), AT_FDCWD, p, flags))
+WRAP_WITH_MODE(openat, (int at, file_name p, int flags, ...), opened(real(at, to_open(at, p, flags, CALLER), flags, mode), at, p, flags))
+WRAP_WITH_MODE(openat64, (int at, file_name p, int flags, ...), opened(real(at, to_open(at, p, flags, CALLER), flags, mode), at, p, flags))
+WRAP(int, __open_2, (file_name p, int flags), opened(real(to_open(AT_FDCWD, p, flags, CALLER), flags), AT_FDCWD, p, flags))
+WRAP(int, __open64_2, (file_name p, int flags), opened(real(to_open(AT_FDCWD, p, flags, CALLER), flags), AT_FDCWD, p, flags))
+WRAP(int, __openat_2, (int at, file_name p, int flags), opened(real(at, to_open(at, p, flags, CALLER), flags), at, p, flags))
+WRAP(int, __openat64_2, (int at, file_name p, int flags), opened(real(at, to_open(at, p, flags, CALLER), flags), at, p, flags))
+WRAP(int, creat, (file_name p, mode_t mode), changed(real(spared(TO_CHANGE(p), true), mode), AT_FDCWD, p))
+WRAP(int, creat64, (file_name p, mode_t mode), changed(real(spared(TO_CHANGE(p), true), mode), AT_FDCWD, p))
+WRAP(FILE *, fopen, (file_name p, const char *mode), streamed(real(to_stream(p, mode, CALLER), mode), p, mode))
+WRAP(FILE *, fopen64, (file_name p, const char *mode), streamed(real(to_stream(p, mode, CALLER), mode), p, mode))
 WRAP(DIR *, opendir, (file_name p), listed(real(p), p))
-WRAP(int, mkdir, (file_name p, mode_t mode), changed(real(p, mode), AT_FDCWD, p))
-WRAP(int, unlink, (file_name p), changed(real(p), AT_FDCWD, p))
-WRAP(int, remove, (file_name p), changed(real(p), AT_FDCWD, p))
-WRAP(int, unlinkat, (int at, file_name p, int flags), changed(real(at, p, flags), at, p))
-WRAP(int, link, (file_name from, file_name p), changed(real(from, p), AT_FDCWD, p))
-WRAP(int, rename, (file_name from, file_name p), changed(changed(real(from, p), AT_FDCWD, from), AT_FDCWD, p))
-WRAP(int, renameat, (int from_at, file_name from, int at, file_name p), changed(changed(real(from_at, from, at, p), from_at, from), at, p))
+WRAP(int, mkdir, (file_name p, mode_t mode), changed(real(TO_MAKE(AT_FDCWD, p), mode), AT_FDCWD, p))
+WRAP(int, unlink, (file_name p), changed(real(TO_REMOVE(AT_FDCWD, p)), AT_FDCWD, p))
+WRAP(int, remove, (file_name p), changed(real(TO_REMOVE(AT_FDCWD, p)), AT_FDCWD, p))
+WRAP(int, unlinkat, (int at, file_name p, int flags), changed(real(at, TO_REMOVE(at, p), flags), at, p))
+WRAP(int, link, (file_name from, file_name p), changed(real(from, TO_MAKE(AT_FDCWD, p)), AT_FDCWD, p))
+WRAP(int, rename, (file_name from, file_name p), changed(changed(real(from, TO_CHANGE(p)), AT_FDCWD, from), AT_FDCWD, p))
+WRAP(int, renameat, (int from_at, file_name from, int at, file_name p), changed(changed(real(from_at, from, at, TO_CHANGE(p)), from_at, from), at, p))
+
+#define TEST(result, name, parameters, folder, ...) WRAP(result, name, parameters, (before_test(folder, p), real(__VA_ARGS__)))
+TEST(int, faccessat, (int at, file_name p, int mode, int flags), at, at, p, mode, flags)
+TEST(int, euidaccess, (file_name p, int mode), AT_FDCWD, p, mode)
+TEST(int, eaccess, (file_name p, int mode), AT_FDCWD, p, mode)
+
+/* Calls such as chmod are left out, since a second one changes nothing more. */
+#define EFFECT(result, name, parameters, ...) WRAP(result, name, parameters, (before_effect(CALLER), real(__VA_ARGS__)))
+EFFECT(int, rmdir, (file_name p), p)
+EFFECT(int, mkdirat, (int at, file_name p, mode_t mode), at, p, mode)
+EFFECT(int, mkfifo, (file_name p, mode_t mode), p, mode)
+EFFECT(int, symlink, (file_name from, file_name p), from, p)
+EFFECT(int, symlinkat, (file_name from, int at, file_name p), from, at, p)
+EFFECT(int, linkat, (int from_at, file_name from, int at, file_name p, int flags), from_at, from, at, p, flags)
+EFFECT(int, mkstemp, (char *p), p)
+EFFECT(int, mkstemp64, (char *p), p)
+EFFECT(char *, mkdtemp, (char *p), p)
+EFFECT(FILE *, freopen, (file_name p, const char *mode, FILE *stream), p, mode, stream)
+EFFECT(FILE *, freopen64, (file_name p, const char *mode, FILE *stream), p, mode, stream)
+EFFECT(int, listen, (int fd, int backlog), fd, backlog)
+EFFECT(int, connect, (int fd, __CONST_SOCKADDR_ARG to, socklen_t size), fd, to, size)
+EFFECT(ssize_t, sendto, (int fd, const void *data, size_t length, int flags, __CONST_SOCKADDR_ARG to, socklen_t size), fd, data, length, flags, to, size)
+EFFECT(ssize_t, sendmsg, (int fd, const struct msghdr *message, int flags), fd, message, flags)
+EFFECT(int, kill, (pid_t pid, int signal), pid, signal)
+EFFECT(int, killpg, (pid_t group, int signal), group, signal)
+EFFECT(int, system, (const char *command), command)
+EFFECT(FILE *, popen, (const char *command, const char *mode), command, mode)
+EFFECT(int, execvp, (file_name p, char *const arguments[]), p, arguments)
+EFFECT(int, posix_spawnp, (pid_t *pid, file_name p, const posix_spawn_file_actions_t *actions, const posix_spawnattr_t *attributes, char *const arguments[], char *const variables[]), pid, p, actions, attributes, arguments, variables)
+WRAP(pid_t, fork, (void), (before_effect(CALLER), real()))
 /* NOLINTEND */
 /* clang-format on */
+
+/* Before glibc 2.34 it is in librt, which RTLD_NEXT misses if only an extension module links it. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
+COVEY_API int shm_open(const char *name, int flags, mode_t mode)
+{
+    BIND(shm_open);
+    if (!real)
+        bind_symbol(&real, dlopen("librt.so.1", RTLD_NOW), "shm_open");
+    before_effect(CALLER);
+    return real(name, flags, mode);
+}

@@ -56,6 +56,7 @@ static char *const *for_child(environment *e, const char *path, char *const *giv
 COVEY_API int execve(const char *path, char *const *arguments, char *const *variables)
 {
     environment e;
+    before_effect(CALLER);
     return real_execve(path, arguments, for_child(&e, path, variables));
 }
 
@@ -69,6 +70,7 @@ COVEY_API int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_a
                           char *const *variables)
 {
     environment e;
+    before_effect(CALLER);
     return real_posix_spawn(pid, path, actions, attributes, arguments,
                             for_child(&e, path, variables));
 }

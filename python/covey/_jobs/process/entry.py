@@ -29,10 +29,12 @@ from covey._jobs.identity import main_globals
 from covey._jobs.inputs import inputs
 from covey._jobs.job import job
 from covey._jobs.pickling.pickler import Arguments, PickleData, Unpickled, WithPolicy
+from covey._jobs.process.connection import Connection
 from covey._jobs.process.generators import seed_cpu_generators
 from covey._jobs.process.population import PolicyStop
 from covey._jobs.process.reruns import refuse_main_module
 from covey._jobs.warm.job_imports import Imported, JobImports
+from covey._jobs.warm.restart import Restart
 
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACE = 1 << 20
@@ -188,7 +190,9 @@ def _work(launch: bytes, pools: Any, imported: Imported) -> int:
     os.environ.update(assigned)
     job.cache_clear()
     job()
-    pid = os.getpid()
+    pid, address, restart = os.getpid(), os.environ["COVEY_JOB"], Restart()
+    # Not the job's own, whose connecting tells a warm job that it is about to report.
+    connection = functools.cache(lambda: Connection(address))
     try:
         result_path, order = wire.unpack(payload)
         *pickles, is_durable = pickle.loads(wire.unpack(order)[1])
@@ -196,27 +200,33 @@ def _work(launch: bytes, pools: Any, imported: Imported) -> int:
         context = Unpickled(pickles[0]).value
         context.apply(assigned)
         if context.is_remote and not os.path.isdir(context.folder):
-            job()._ask("notice", f"a node has no {context.folder}, so relative paths differ there")
+            notice = f"a node has no {context.folder}, so relative paths differ there"
+            connection().ask("notice", notice)
         _take_resources(pools)
         folder = os.path.dirname(os.path.dirname(os.fsdecode(result_path)))
         witness = inputs.Witness(folder, context.sources.files) if is_durable else None
-        JobImports(imported, job()._ask, (context.without_sources(), assigned)).intercept()
+        setup = context.without_sources(), assigned
+        JobImports(imported, connection, restart, setup).intercept()
         result = _call(tuple(pickles), witness)
         if os.getpid() != pid:
             return 0
-        size = returning.save(result, os.fsdecode(result_path), "result", is_durable)
+        with libwatch.searching():
+            size = returning.save(result, os.fsdecode(result_path), "result", is_durable)
     except returning.CannotSave as error:
+        restart.release()
         job()._ask("outcome", "unsaved", 0, 0, str(error))
         return 1
     except BaseException as error:
         if os.getpid() != pid:
             raise
+        restart.release()
         _tell_failure(error)
         _shut_down()
         return 1
     peak, summary = _gpu_peak(), labels.summarize(result)
     # Shut down first, since the job's threads may still be writing its files.
     _shut_down()
+    restart.release()
     inputs.tell(job()._ask, is_last=True)
     ignores_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
     job()._ask("outcome", "returned", size, peak, "", "", "", summary, ignores_sigterm)

@@ -20,7 +20,7 @@ from typing import NoReturn
 from covey._base.libprivate import lib
 from covey._jobs.process import context
 from covey._jobs.warm.job_imports import Imported, Lesson, Misfit
-from covey._jobs.warm.trial import Importer
+from covey._jobs.warm.trial import Importer, servers_snapshot
 
 LONGEST_MESSAGE = 1 << 18
 _MOST_SERVERS = 4
@@ -37,12 +37,17 @@ class _Kind:
     lessons: dict[str, Lesson] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
     outdated: set[str] = field(default_factory=set)  # imports whose files have changed once
+    varies: bool = False  # its jobs differ in their compiled packages, so it takes no more of those
     starts: int = 0
     pid: int = 0
     channel: socket.socket | None = None
     # What the server has yet to import. It is busy with the first.
     backlog: collections.deque[Lesson] = field(default_factory=collections.deque)
     links: list[int] = field(default_factory=list)  # of the jobs that wait for that
+
+    def lacks(self, lesson: Lesson) -> bool:
+        is_new = lesson.name not in self.lessons and lesson.name not in sys.modules
+        return is_new and self.takes(lesson) and (lesson.is_late or not self.varies)
 
     def takes(self, lesson: Lesson) -> bool:
         return not any(f"{lesson.name}.".startswith(f"{name}.") for name in self.refused)
@@ -86,7 +91,7 @@ class WarmServers:
         for each in news:
             if isinstance(each, Misfit):
                 self._take_misfit(kind, each)
-            elif not (each.name in kind.lessons or each.name in sys.modules) and kind.takes(each):
+            elif kind.lacks(each):
                 kind.lessons[each.name] = each
                 kind.backlog.append(each)
                 if not kind.channel:
@@ -101,6 +106,7 @@ class WarmServers:
     def _take_misfit(self, kind: _Kind, misfit: Misfit) -> None:
         if misfit.server != kind.pid:
             return
+        kind.varies |= misfit.is_unused
         if misfit.is_of_files and not misfit.names <= kind.outdated:
             kind.outdated |= misfit.names
         else:
@@ -152,6 +158,7 @@ class WarmServers:
         kind.starts += 1
         if kind.starts > _MOST_STARTS:
             return
+        servers_snapshot()
         with contextlib.suppress(OSError):  # jobs then start cold
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:

@@ -1,35 +1,21 @@
-"""What an import changes in the modules that were there before it, and how to take that back."""
+"""What an import changes in the objects that were there before it, and how to take that back."""
 
-import argparse
+import collections
 import contextlib
+import contextvars
+import operator
 import sys
 import types
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from covey._jobs.identity import ATOMS, is_python_class
-from covey._jobs.modules.patches import CONTAINERS
+from covey._jobs.identity import ATOMS
+from covey._jobs.warm.contents import ABSENT, Fields, contents, is_standard, parts_of
 
-ABSENT = object()
-_LARGEST_CONTAINER = 20_000
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_LEFT_OUT = ("__main__", "__mp_main__", "covey._jobs.")
 # Python writes these by itself.
 _BOOKKEEPING = {"__warningregistry__", "__slotnames__", "__annotations__", "__abstractmethods__"}
-
-
-def globals_of(module: Any) -> dict[str, Any]:
-    """Any other way to its attributes would load a lazy module."""
-    is_module = issubclass(type(module), types.ModuleType)
-    return object.__getattribute__(module, "__dict__") if is_module else {}
-
-
-def package_of(name: str) -> str:
-    return name.partition(".")[0]
-
-
-def is_standard(name: str) -> bool:
-    return package_of(name) in sys.stdlib_module_names or name.startswith("_sysconfigdata")
 
 
 def steering_lists() -> tuple[list[Any], ...]:
@@ -40,25 +26,14 @@ def is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) in ATOMS and first == second)
 
 
-def contents(holder: Any) -> Any:
-    return vars(holder) if issubclass(type(holder), type) else holder
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Those of an object such as a package's settings, without running any code of its class."""
-    kind = type(value)
-    if issubclass(kind, (type, types.ModuleType)):
-        return {}
-    if kind not in _NAMESPACES and is_standard(str(vars(kind).get("__module__", "builtins"))):
-        return {}
-    slot = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
-    is_plain = isinstance(slot, (types.GetSetDescriptorType, types.MemberDescriptorType))
-    attributes = object.__getattribute__(value, "__dict__") if is_plain else None
-    return attributes if type(attributes) is dict else {}
+def _is_equal(first: Any, second: Any) -> bool:
+    with contextlib.suppress(Exception):
+        return first is second or (type(first) is type(second) and (first == second) is True)
+    return False
 
 
 class Change(NamedTuple):
-    """An entry of a dict or a class. For a list or a set, `old` and `new` are copies of it all."""
+    """An entry or an attribute. For a list or a set, `old` and `new` are copies of it all."""
 
     home: str  # the module
     holder: Any
@@ -73,10 +48,10 @@ class Change(NamedTuple):
 
     def fits(self) -> bool:
         """False if the import would have met another value here than it did."""
-        if not self.is_attribute or self.old is None:  # which may be made at its first use
+        if type(self.holder) in (list, set):
             return True
         present = contents(self.holder).get(self.key, ABSENT)
-        return is_same(present, self.old) or is_same(present, self.new)
+        return is_same(present, self.old) or _is_equal(present, self.new)
 
     def redo(self, holder: Any) -> None:
         if type(holder) is set:
@@ -84,7 +59,7 @@ class Change(NamedTuple):
             holder |= self.new - self.old
         elif type(holder) is list:
             _merge(holder, self.old, self.new)
-        elif self.is_attribute or self.replaces or self.key not in holder:
+        else:
             _put(holder, self.key, self.new)
 
     def undo(self, holder: Any) -> None:
@@ -92,8 +67,15 @@ class Change(NamedTuple):
 
 
 def _put(holder: Any, key: Any, value: Any) -> None:
-    if not issubclass(type(holder), type):
-        holder.pop(key, None) if value is ABSENT else holder.update({key: value})
+    if type(holder) is Fields:
+        holder.put(key, value)
+    elif not issubclass(type(holder), type):
+        is_ordered = issubclass(type(holder), collections.OrderedDict)
+        base: Any = collections.OrderedDict if is_ordered else dict
+        if value is not ABSENT:
+            base.__setitem__(holder, key, value)
+        elif dict.__contains__(holder, key):
+            base.__delitem__(holder, key)
     elif value is not ABSENT:
         try:
             type.__setattr__(holder, key, value)
@@ -119,50 +101,67 @@ def _merge(present: list[Any], old: list[Any], new: list[Any]) -> None:
 class _Copy(NamedTuple):
     home: str
     holder: Any
-    live: Any
     copy: Any
     is_namespace: bool
 
 
 class Snapshot:
-    """Shallow copies of modules, of their classes and objects, and of the containers in those.
+    """Shallow copies of every object that can change and that a package's modules lead to.
 
     The standard library's modules are never hidden, so its own state is left as it is. There, only
-    a function or a class that is replaced counts, and the lists that steer imports and warnings.
+    these count: a function or a class that is replaced, what a package adds to a registry, and the
+    lists that steer imports and warnings.
     """
 
     def __init__(self) -> None:
         self._copies: dict[int, _Copy] = {}
+        self._holders: dict[int, tuple[Any, ...]] = {}  # each object that was seen, and its holders
+        for each in (sys.modules, sys.path_importer_cache, *steering_lists()):
+            self._holders[id(each)] = (each,)
         for holder in steering_lists():
-            self._add("", holder, is_namespace=False)
-        self.add(sys.modules.copy().items())
+            self._copies[id(holder)] = _Copy("", holder, holder.copy(), False)
+        self.add(sys.modules.copy().items(), [("", v) for v in contextvars.copy_context().values()])
 
-    def add(self, modules: Iterable[tuple[str, Any]]) -> None:
-        named = [(n, globals_of(m)) for n, m in modules if n not in ("__main__", "__mp_main__")]
-        # Modules first, since one may hold another's globals. Standard classes stay standard.
-        named.sort(key=lambda each: not is_standard(each[0]))
-        for home, names in [each for each in named if self._add(*each, is_namespace=True)]:
-            self._add_within(home, names)
-            for value in list(names.values()):
-                is_class = issubclass(type(value), type) and is_python_class(value)
-                if is_class and self._add(home, value, is_namespace=True):
-                    self._add_within(home, vars(value))
-                elif not is_standard(home) and (attributes := attributes_of(value)):
-                    self._add(home, attributes, is_namespace=True)
-                    self._add_within(home, attributes)
+    def add(self, modules: Iterable[tuple[str, Any]], others: Iterable[tuple[str, Any]]) -> None:
+        """Breadth first, so that an object's home is the module that is nearest to it."""
+        level = [(name, [module]) for name, module in modules if not name.startswith(_LEFT_OUT)]
+        level.sort(key=lambda each: not is_standard(each[0]))
+        level = self._add_level(level, depth=0) + [(home, [value]) for home, value in others]
+        depth = 1
+        while level := self._add_level(level, depth):
+            depth += 1
 
-    def _add_within(self, home: str, names: Any) -> None:
-        for value in () if is_standard(home) else list(names.values()):
-            is_small = type(value) in CONTAINERS and len(value) < _LARGEST_CONTAINER
-            if is_small and value is not sys.modules and value is not sys.path_importer_cache:
-                self._add(home, value, is_namespace=False)
+    def _add_level(self, level: list[tuple[str, Any]], depth: int) -> list[tuple[str, Any]]:
+        seen, copies, below = self._holders, self._copies, []
+        for home, values in level:
+            found: list[Any] = []
+            is_of_python = is_standard(home)
+            for value in values:
+                kind = type(value)
+                if kind in ATOMS or id(value) in seen or (depth and kind is types.ModuleType):
+                    continue
+                if is_of_python and depth and not (kind is dict or issubclass(kind, type)):
+                    seen[id(value)] = (value,)
+                    continue
+                holders, fixed = parts_of(value)
+                if holders or fixed:
+                    seen[id(value)] = (value, *holders)
+                found += fixed
+                for holder in holders:
+                    if id(holder) not in copies:
+                        copy = contents(holder).copy()
+                        is_namespace = holder is not value or issubclass(kind, type)
+                        copies[id(holder)] = _Copy(home, holder, copy, is_namespace)
+                        if is_namespace or not is_of_python:
+                            found += copy.values() if isinstance(copy, dict) else copy
+            if found:
+                below.append((home, found))
+        return below
 
-    def _add(self, home: str, holder: Any, is_namespace: bool) -> bool:
-        if id(holder) in self._copies:
-            return False
-        live = contents(holder)
-        self._copies[id(holder)] = _Copy(home, holder, live, live.copy(), is_namespace)
-        return True
+    def holders_in(self, value: Any) -> list[_Copy]:
+        """The copies of an object's contents and attributes."""
+        found = self._holders.get(id(value), ())[1:]
+        return [self._copies[id(holder)] for holder in found]
 
     def copy_of(self, holder: Any) -> Any:
         """None if the snapshot does not have it."""
@@ -171,11 +170,17 @@ class Snapshot:
 
     def take_changes(self) -> list[Change]:
         changes = []
-        for home, holder, live, copy, is_namespace in self._copies.values():
-            # Equality is fast, since it skips identical values. Others may refuse to be compared.
-            with contextlib.suppress(Exception):
-                if live == copy:
+        for home, holder, copy, is_namespace in self._copies.values():
+            live = holder if type(holder) is dict else contents(holder)
+            if type(holder) is list:
+                if len(live) == len(copy) and all(map(operator.is_, live, copy)):
                     continue
+            else:
+                try:  # Equality is fast, since it skips identical values.
+                    if live == copy:
+                        continue
+                except Exception:  # others may refuse to be compared
+                    pass
             if type(holder) in (list, set):
                 changes.append(Change(home, holder, None, copy.copy(), live.copy(), False))
             else:
@@ -191,5 +196,12 @@ def _entries(home: str, holder: Any, copy: dict[Any, Any], is_namespace: bool) -
         old, new = copy.get(key, ABSENT), live.get(key, ABSENT)
         if is_same(old, new) or (is_namespace and key in _BOOKKEEPING):
             continue
-        if not is_standard(home) or callable(old) or home == "builtins":
+        if not is_standard(home) or _counts_in_python(home, key, old, new, is_namespace):
             yield Change(home, holder, key, old, new, is_namespace)
+
+
+def _counts_in_python(home: str, key: Any, old: Any, new: Any, is_namespace: bool) -> bool:
+    if callable(old) or home == "builtins" or (home == "logging" and not is_namespace):
+        return True  # the last is a level's name
+    kinds = (each for each in (key, new) if isinstance(each, (type, types.FunctionType)))
+    return any(not is_standard(str(each.__module__)) for each in kinds)

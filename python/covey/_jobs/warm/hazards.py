@@ -61,11 +61,7 @@ def process_state() -> dict[str, Any]:
             torch.get_rng_state().numpy().tobytes(),
         ),
         "handles a signal": list(map(signal.getsignal, signal.valid_signals())),
-        "sets up logging": (
-            logging.root.level,
-            logging.root.manager.disable,
-            *logging.root.handlers,
-        ),
+        "disables logging": logging.root.manager.disable,
         "changes the process": (
             [line for line in status if line.startswith(_STATUS)],
             (os.getcwd(), os.nice(0), list(map(resource.getrlimit, _LIMITS)), sys.argv[:]),

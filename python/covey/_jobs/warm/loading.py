@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any, TypeVar
 
 from covey._jobs.modules.installed import is_users_file
-from covey._jobs.warm.changes import is_standard
+from covey._jobs.warm.contents import is_standard
 
 F = TypeVar("F", bound=Callable[..., Any])
 

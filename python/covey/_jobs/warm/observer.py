@@ -6,6 +6,9 @@ import contextlib
 import ctypes
 import functools
 import gc
+import importlib.machinery
+import inspect
+import logging
 import os
 import random
 import signal
@@ -25,7 +28,9 @@ from covey._base.torch_internals import GPU_COUNTERS
 from covey._jobs.inputs import variables
 from covey._jobs.inputs.incidental import ignored_starts, is_incidental_file, is_incidental_listing
 from covey._jobs.pickling.shared_memory import memory_file
-from covey._jobs.warm.changes import is_standard
+from covey._jobs.warm import warned
+from covey._jobs.warm.contents import is_standard
+from covey._jobs.warm.files import state_of
 from covey._jobs.warm.loading import as_importlib
 from covey._jobs.warm.step import Step, variables_like
 
@@ -33,10 +38,14 @@ _JOURNAL_BYTES = 32 << 20
 _NO_FILES = b"/proc/\n/sys/\n/dev/null\n/dev/tty"
 # These run a program only to ask what the machine has.
 _ASK_THE_SYSTEM = ("ctypes.util", "platform")
-# What these draw decides no result: temporary names, a key, ids for telemetry, and docstrings.
+# These list the search path for distributions, and a job's kind depends on those.
+_LIST_DISTRIBUTIONS = ("importlib.metadata", "importlib_metadata", "pkg_resources")
+# What these draw decides no result: temporary names, a key, ids for telemetry, docstrings, and a
+# default argument that is never used.
 _DRAW_HARMLESSLY = (
     *("tempfile", "multiprocessing.process", "multiprocess.process", "transformers.utils.hub"),
     *("diffusers.utils.hub_utils", "scipy.stats._distribution_infrastructure"),
+    "sklearn.ensemble._hist_gradient_boosting.grower",
 )
 
 
@@ -103,9 +112,10 @@ class Observer:
         for fd in (1, 2):
             os.dup2(output, fd)
         self._wrap_all()
-        Observer.active = self
-        yield
-        Observer.active = None
+        with warned.watching(self._step.guards):
+            Observer.active = self
+            yield
+            Observer.active = None
         self._unwrap_all()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -128,28 +138,33 @@ class Observer:
     def paused(self) -> Iterator[None]:
         active, Observer.active = Observer.active, None
         try:
-            yield
+            with libwatch.searching():
+                yield
         finally:
             Observer.active = active
 
     def _sort(self, sightings: list[tuple[Sighting, str]]) -> None:
-        step, ignored, here = self._step, ignored_starts("/dev/null"), f"{os.getcwd()}/"
+        step, ignored = self._step, ignored_starts("/dev/null")
+        sightings = [each for each in sightings if "/__pycache__" not in each[1]]
         written = {path for seen, path in sightings if seen.kind == Saw.WRITE}
+        first = {name: seen for seen, name in reversed(sightings)}
         for seen, name in sightings:
             if seen.kind == Saw.VARIABLE:
                 self.read_by_c.add(name)
             elif seen.kind == Saw.OVERWRITE or name in written:
-                is_left = os.path.lexists(name) and "/__pycache__" not in name
-                if is_left or seen.kind == Saw.OVERWRITE:
+                is_removed = first[name].kind == Saw.TEST and first[name].inode != state_of(name)
+                if seen.kind == Saw.OVERWRITE or is_removed or os.path.lexists(name):
                     self._refuse(f"its import writes to {name}")
+            elif seen.kind == Saw.TEST:
+                step.files.add(name, seen.inode)
+                step.folder = os.getcwd() if seen.size else step.folder
             elif seen.kind == Saw.READ:
-                step.files[name] = (
-                    (seen.size, seen.modified, seen.inode) if seen.size >= 0 else None
-                )
                 if not (name.startswith(ignored) or is_incidental_file(name)):
                     step.input_files.append(name)
-                    step.folder = os.getcwd() if name.startswith(here) else step.folder
-            elif not (f"{name}/".startswith(ignored) or is_incidental_listing(name, True)):
+            elif f"{name}/".startswith(ignored) or is_incidental_listing(name, False):
+                stamp = (seen.size, seen.modified, seen.inode) if seen.size >= 0 else None
+                step.files.add_listing(name, stamp)
+            else:
                 self._refuse(f"its import lists {name}")
 
     def _wrap(self, holder: Any, name: str, instead: Callable[..., Any]) -> None:
@@ -184,6 +199,16 @@ class Observer:
         self._wrap(os, "getcwd", self._get_folder)
         self._wrap(atexit, "register", self._register)
         self._wrap(os, "register_at_fork", self._register)
+        # The step has the names that were sought.
+        self._wrap(importlib.machinery.PathFinder, "find_spec", self._search)
+        self._wrap(inspect, "getmodule", self._search)  # which tests every module's file
+        self._wrap(os, "listdir", self._list)
+        self._wrap(ctypes, "_dlopen", self._load_library)
+        loggers = self._step.loggers
+        self._wrap(logging.Manager, "getLogger", loggers.on_get_logger)
+        self._wrap(logging.Logger, "isEnabledFor", loggers.on_question)
+        self._wrap(logging.Logger, "__getattribute__", loggers.on_read)
+        self._wrap(logging.Logger, "__setattr__", loggers.on_write)
         self._wrap(random.Random, "seed", self._seed)
         self._wrap(socket.socket, "bind", self._bind)
         for holder, name in GPU_COUNTERS:
@@ -205,6 +230,22 @@ class Observer:
         frame = sys._getframe(2)
         self.imports.append((module, frame.f_code, frame.f_globals))
         return module
+
+    @as_importlib
+    def _search(self, real: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        with libwatch.searching():
+            return real(*arguments, **keywords)
+
+    def _list(self, real: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        is_search = _callers()[0].startswith(_LIST_DISTRIBUTIONS)
+        return (libwatch.searching()(real) if is_search else real)(*arguments, **keywords)
+
+    def _load_library(self, real: Any, name: Any, mode: int) -> Any:
+        if name and "/" in os.fsdecode(name):
+            os.access(name, os.F_OK)  # for the watch to see
+        handle = real(name, mode)
+        self._step.can_run_twice &= not name or bool(mode & os.RTLD_NOLOAD)
+        return handle
 
     def _read_variable(self, real: Any, environment: Any, name: Any) -> Any:
         if self._copiers and _line_that_reads() in self._copiers:

@@ -1,6 +1,7 @@
 """One import that was made ahead of the jobs: what it met, and what it did."""
 
 import contextlib
+import contextvars
 import functools
 import importlib.machinery
 import os
@@ -13,14 +14,15 @@ from typing import Any, NamedTuple
 import torch
 
 from covey._base import libwatch
-from covey._jobs.identity import ATOMS
-from covey._jobs.warm.changes import ABSENT, Change, is_same
+from covey._jobs.warm.changes import Change
+from covey._jobs.warm.contents import ABSENT
+from covey._jobs.warm.files import Files, Stamp, stamp_of
+from covey._jobs.warm.guards import AnyGuard
+from covey._jobs.warm.loggers import Loggers
 
 THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OF_ONE_JOB = {*THREAD_COUNTS, "NUMEXPR_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "MASTER_PORT"}
 _COUNT_OF_POOL = {"openblas": "OPENBLAS_NUM_THREADS", "mkl": "MKL_NUM_THREADS"}
-
-Stamp = tuple[int, int, int] | None
 
 
 def is_of_one_job(variable: str) -> bool:
@@ -32,37 +34,9 @@ def variables_like(affixes: tuple[str, ...]) -> dict[str, str]:
     return {name: os.environ[name] for name in names} if affixes else {}
 
 
-def stamp_of(path: str) -> Stamp:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ino
-
-
 def tensor_defaults() -> tuple[torch.dtype, torch.device]:
     """They decide what a tensor is that an import makes."""
     return torch.get_default_dtype(), torch.get_default_device()
-
-
-class Guard(NamedTuple):
-    """A global of an earlier module, which the import may have read."""
-
-    home: str
-    names: dict[str, Any]
-    name: str
-    value: Any
-    items: Any  # a copy of the value, if that is a small container of plain values
-
-    def holds(self) -> bool:
-        present = self.names.get(self.name, ABSENT)
-        if self.value is None and type(present) not in ATOMS:
-            return True  # an object that is made at its first use
-        if self.items is None:
-            return is_same(present, self.value)
-        with contextlib.suppress(Exception):
-            return type(present) is type(self.value) and bool(present == self.items)
-        return False
 
 
 class Mismatch(NamedTuple):
@@ -87,16 +61,18 @@ class Step:
     # What it met.
     variables: dict[str, str | None] = field(default_factory=dict)
     affixes: tuple[str, ...] = ()  # by which it may have picked from a list of all variables
-    files: dict[str, Stamp] = field(default_factory=dict)
+    files: Files = field(default_factory=Files)  # opened, tested or listed, found or not
     search_path: dict[str, Stamp] = field(default_factory=dict)
     sought: set[str] = field(default_factory=set)  # top-level modules, found or not
     missed: set[str] = field(default_factory=set)
-    guards: list[Guard] = field(default_factory=list)
+    guards: list[AnyGuard] = field(default_factory=list)
     folder: str | None = None  # the working directory, if that mattered
     counts_gpus: bool = False
 
     # What it did.
     changes: list[Change] = field(default_factory=list)
+    loggers: Loggers = field(default_factory=Loggers)
+    context: dict[contextvars.ContextVar[Any], Any] = field(default_factory=dict)
     assigned: dict[str, str | None] = field(default_factory=dict)
     output: bytes = b""
     actions: list[Callable[[], Any]] = field(default_factory=list)  # each job calls these
@@ -109,11 +85,12 @@ class Step:
     @property
     def only_adds_names(self) -> bool:
         does_more = self.assigned or self.output or self.actions
+        does_more = does_more or self.context or self.loggers.changes_any
         return not does_more and all(c.is_attribute and not c.replaces for c in self.changes)
 
     def reads(self) -> set[str]:
         """The variables and globals that it depends on, as a mismatch names them."""
-        return {*self.variables, *(f"{guard.home}.{guard.name}" for guard in self.guards)}
+        return {*self.variables, *(name for guard in self.guards for name in guard.names())}
 
     def mismatch(self, gpus: str | None) -> Mismatch | None:
         """`gpus` is CUDA_VISIBLE_DEVICES as covey set it."""
@@ -138,26 +115,32 @@ class Step:
         for name in sys.modules.keys() & (self.modules.keys() | self.missed):
             return f"another {name} was imported"
         for guard in self.guards:
-            if not guard.holds():
-                return f"{guard.home}.{guard.name} was changed"
+            if changed := guard.changed():
+                return f"{changed} was changed"
+        if changed := self.loggers.changed():
+            return f"{changed} was changed"
         for change in self.changes:
             if not change.fits():
                 return f"{change.key} in {change.home} was changed"
         return None
 
     def _other_file(self) -> str | None:
-        for path, stamp in self.files.items():
-            if stamp_of(path) != stamp:
-                return f"{path} was changed"
+        if changed := self.files.changed():
+            return f"{changed} was changed"
         for folder, stamp in search_path().items():
             if self.search_path.get(folder, ABSENT) != stamp:
                 for name in self.sought & _names_in(folder, stamp):
                     spec = importlib.machinery.PathFinder.find_spec(name)
                     if spec and spec.origin and spec.origin not in self.files:
                         return f"{spec.origin} was added"
+                    if spec and name in self.missed:  # a folder, which counts as a package
+                        return f"{folder}/{name} was added"
         return None
 
-    def assign_variables(self) -> None:
+    def redo_settings(self) -> None:
+        self.loggers.redo()
+        for variable, setting in self.context.items():
+            variable.set(setting)
         for name, value in self.assigned.items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 

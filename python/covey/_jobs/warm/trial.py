@@ -1,5 +1,6 @@
 """Makes a job's imports in a warm server, and hides them again. A refusal ends the server."""
 
+import contextvars
 import cProfile
 import functools
 import gc
@@ -10,8 +11,9 @@ import random
 import signal
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,40 +21,37 @@ import threadpoolctl
 import torch
 
 from covey._base.torch_internals import OPERATOR_REGISTRIES
-from covey._jobs.identity import ATOMS
-from covey._jobs.modules.patches import CONTAINERS
-from covey._jobs.warm import hazards, loading
-from covey._jobs.warm.changes import (
-    ABSENT,
-    Change,
-    Snapshot,
-    attributes_of,
-    contents,
-    globals_of,
-    is_standard,
-    package_of,
-)
+from covey._jobs.warm import guards, hazards, loading, loggers
+from covey._jobs.warm.changes import Change, Snapshot
+from covey._jobs.warm.contents import ABSENT, globals_of, is_standard, package_of
+from covey._jobs.warm.files import state_of
 from covey._jobs.warm.job_imports import Imported, Lesson
 from covey._jobs.warm.observer import Observer
 from covey._jobs.warm.step import (
     THREAD_COUNTS,
-    Guard,
     Step,
     is_of_one_job,
     search_path,
-    stamp_of,
     tensor_defaults,
 )
 
 # An import hangs if this many seconds pass in which no module starts.
 _LONGEST_MODULE = 20
-_SMALL_CONTAINER = 100
 # pandas and datasets load Arrow, whose allocator starts a thread that a fork does without anyway.
 _ALLOCATOR, _NO_THREAD = "JE_ARROW_MALLOC_CONF", "background_thread:false"
+_COVEYS_FOLDER = f"{Path(__file__).parents[1]}/"
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _FRESH_SEEDS = {"getpid", "monotonic", "now", "perf_counter", "seed", "time", "time_ns"}
 # These draw from Python's generator as they are imported, for an id that decides no result.
 _DRAW_IDS, _MOST_DRAWS = ("rich.style",), 8
+
+
+@functools.cache
+def servers_snapshot() -> Snapshot:
+    """The server takes it once, for all the warm servers that it forks."""
+    snapshot = Snapshot()
+    gc.freeze()
+    return snapshot
 
 
 class Importer:
@@ -65,22 +64,21 @@ class Importer:
         self.gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ.update(dict.fromkeys(THREAD_COUNTS, "1"), CUDA_VISIBLE_DEVICES="")
         os.environ[_ALLOCATOR] = f"{os.environ.get(_ALLOCATOR, '')},{_NO_THREAD}".lstrip(",")
-        self.packages = set(map(package_of, sys.modules))
-        self.snapshot = Snapshot()
+        self.loggers = loggers.registered()
+        self.snapshot = servers_snapshot()
+        self.snapshot.take_changes()  # the server's since, and the surroundings
         self._pools = {pool.filepath for pool in _pools()}
-        # Variables that an import has set, which the job's later imports then meet.
-        self._assigned: set[tuple[str, str | None]] = set()
 
     def learn(self, lesson: Lesson) -> None:
         if lesson.name in sys.modules or lesson.name in self.imported.steps:
             return
         start = dict(os.environ)
-        os.environ.update({n: v for n, v in lesson.variables.items() & self._assigned if v})
         # No import can then set a seed that happens to be the present one.
         np.random.seed()
         torch.default_generator.seed()
         before = self._state()
-        step = _Trial(self, lesson).run()
+        # Context variables cannot be unset, so the import gets a copy of them.
+        step = contextvars.copy_context().run(_Trial(self, lesson).run)
         gc.collect()
         for deed, state in self._state().items():
             if state != before[deed]:
@@ -88,7 +86,6 @@ class Importer:
         for name in os.environ.keys() - start.keys():
             del os.environ[name]
         os.environ.update(start)
-        self._assigned |= step.assigned.items()
         self.imported.steps.update(dict.fromkeys(step.modules, step))
         sys.path_importer_cache.clear()
         gc.freeze()
@@ -114,28 +111,39 @@ class _Trial:
         self._observer = Observer(self._step, self._refuse, importer.gpus)
         self._profile = cProfile.Profile(subcalls=False, builtins=False)  # lists the code that ran
         self._earlier = sys.modules.copy()
-        self._revealed: list[Step] = []
+        self._redone: list[Step] = []  # the earlier steps whose changes are in effect
+        self._revealed: set[Step] = set()  # those whose modules can be seen too
+        self._context = dict(contextvars.copy_context())  # as the import finds it
         steps = importer.imported.steps
         self._job_had = [steps[name] for name in lesson.earlier if name in steps]
 
     def run(self) -> Step:
         step = self._step
         for earlier in self._job_had:
-            if package_of(earlier.root) == package_of(step.root) and earlier not in self._revealed:
+            if package_of(earlier.root) != package_of(step.root):
+                self._redo(earlier)
+            elif earlier not in self._revealed:
                 step.follows.append(earlier)
                 self._reveal(earlier)
+        settings = guards.settings()
         self._import()
         self._collect_modules()
         self._check_variables()
         self._check_generators()
         if step.folder not in (None, self._lesson.folder):
             self._refuse("the job changes its working directory before that import")
-        step.guards = list(self._guards())
+        self._add_guards(settings)
         step.changes += self._snapshot.take_changes()
         step.can_run_twice &= not any(c.home.startswith(OPERATOR_REGISTRIES) for c in step.changes)
-        self._snapshot.add(m for m in sys.modules.items() if self._earlier.get(m[0]) is not m[1])
-        for each in (step, *reversed(self._revealed)):
+        if self._lesson.is_late and not step.can_run_twice:
+            self._refuse("it has compiled code, and the job imports it after its first effect")
+        self._snapshot.add(
+            (m for m in sys.modules.items() if self._earlier.get(m[0]) is not m[1]),
+            [(c.home, c.new) for c in step.changes] + [(step.root, [*step.context.values()])],
+        )
+        for each in (step, *reversed(self._redone)):
             self._hide(each)
+        loggers.hide_all_but(self._importer.loggers)
         return step
 
     def _import(self) -> None:
@@ -149,6 +157,10 @@ class _Trial:
         signal.alarm(0)
         loading.intercept(loading.load)
         sys.meta_path.remove(self)
+        self._step.loggers.finish()
+        for variable, value in contextvars.copy_context().items():
+            if self._context.get(variable, ABSENT) is not value:
+                self._step.context[variable] = value
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
         if "." not in name and not is_standard(name):
@@ -182,21 +194,36 @@ class _Trial:
             replay.getrandbits(32)
         return module
 
-    def _reveal(self, step: Step) -> None:
+    def _redo(self, step: Step) -> None:
+        if step in self._redone:
+            return
         for needed in (*step.follows, *step.needs):
-            if needed not in self._revealed:
-                self._reveal(needed)
-        if step not in self._job_had:  # so a cold job would import it only now
-            guards = (guard for guard in step.guards if not is_standard(guard.home))
-            if self._step.assigned.keys() & step.variables or not all(map(Guard.holds, guards)):
-                self._refuse(f"it sets something that the import of {step.root} reads")
-        self._revealed.append(step)
+            self._redo(needed)
+        # A cold job would import it only now, after what this import has done so far.
+        if self._step.needs and (
+            self._step.assigned.keys() & step.variables or self._is_disturbed(step)
+        ):
+            self._refuse(f"it sets something that the import of {step.root} reads")
+        self._redone.append(step)
         for change in step.changes:
             change.redo(change.holder)
             change.redo(self._copy_of(change.holder))
+        step.redo_settings()
+        self._context |= step.context
+
+    def _is_disturbed(self, step: Step) -> bool:
+        """Python's own modules have the observer's wrappers now, and its filter."""
+        own = (g for g in step.guards if not is_standard(g.name) or ".getLogger(" in g.name)
+        return any(g.changed() for g in own) or not all(change.fits() for change in step.changes)
+
+    def _reveal(self, step: Step) -> None:
+        self._redo(step)
+        for needed in (*step.follows, *step.needs):
+            if needed not in self._revealed:
+                self._reveal(needed)
+        self._revealed.add(step)
         sys.modules.update(step.modules)
         self._earlier.update(step.modules)
-        step.assign_variables()
 
     def _copy_of(self, holder: Any) -> Any:
         return self._earlier if holder is sys.modules else self._snapshot.copy_of(holder)
@@ -205,8 +232,9 @@ class _Trial:
         for change in reversed(step.changes):
             change.undo(change.holder)
             change.undo(self._copy_of(change.holder))
+        step.loggers.undo()
         for name in step.modules:
-            del sys.modules[name]
+            sys.modules.pop(name, None)
 
     def _collect_modules(self) -> None:
         step = self._step
@@ -223,8 +251,9 @@ class _Trial:
         for module in step.modules.values():
             path = globals_of(module).get("__file__")
             if isinstance(path, str):
-                step.files.setdefault(path, stamp_of(path))
+                step.files.add(path, state_of(path))
                 step.can_run_twice &= not path.endswith(".so")
+        step.files.pack()
         if not step.can_run_twice or self._observer.read_by_c.intersection(THREAD_COUNTS):
             step.pools = self._importer.new_pools()
 
@@ -252,55 +281,26 @@ class _Trial:
             if is_fresh and any(issubclass(type(value), _GENERATORS) for value in names.values()):
                 self._refuse(f"{names.get('__name__')} may seed a generator by its time or process")
 
-    def _guards(self) -> Iterator[Guard]:
-        """The globals of earlier modules that the code which ran has named."""
-        ran: dict[str, set[str]] = {}  # the names in the code that ran, by its file
-        for entry in self._profile.getstats():
-            if isinstance(entry.code, types.CodeType):
-                ran.setdefault(entry.code.co_filename, set()).update(entry.code.co_names)
-        if any("argv" in names for names in ran.values()):  # argparse's code, for one
-            yield Guard("sys", vars(sys), "argv", sys.argv, sys.argv[:])
-        named: dict[int, tuple[dict[str, Any], set[str]]] = {}
-        for module, code, _ in self._observer.imports:
-            self._follow(module, ran.get(code.co_filename, set(code.co_names)), named)
+    def _add_guards(self, settings: list[guards.Condition]) -> None:
+        step, imports = self._step, self._observer.imports
+        ran = [each.code for each in self._profile.getstats()]
+        codes = [code for code in ran if isinstance(code, types.CodeType)]
+        reach = guards.Reach(self._snapshot, (c for c in codes if not _is_coveys(c)))
+        for module, code, _ in imports:
+            reach.follow(module, code.co_filename)
         for name, module in self._earlier.items():
-            if package_of(name) not in self._importer.packages and not is_standard(name):
-                self._follow(module, ran.get(str(globals_of(module).get("__file__")), set()), named)
-        named_anywhere: set[str] = set().union(*ran.values())
-        for held, names in named.values():
-            home, copy = str(held.get("__name__")), self._snapshot.copy_of(held)
-            for name in names:
-                value = copy[name]
-                # covey's own watch of a job replaces os.system.
-                is_code = callable(value) and value is not os.system
-                if (is_code or not is_standard(home)) and name[:2] != "__":
-                    yield Guard(home, held, name, value, self._plain_copy(value))
-                if not is_standard(home):
-                    yield from self._guards_within(f"{home}.{name}", value, named_anywhere)
+            if not is_standard(name):
+                reach.follow(module, str(globals_of(module).get("__file__")))
+        step.guards += reach.guards(self._context)
+        step.guards += step.loggers.conditions.values()
+        for setting in settings:
+            names = setting.name.split()
+            if reach.has_any(names) or (step.output and setting.name == guards.OUTPUT):
+                step.guards.append(setting._replace(name=names[-1]))
 
-    def _guards_within(self, home: str, value: Any, names: set[str]) -> Iterator[Guard]:
-        """The plain attributes of a class or an object, such as a package's settings."""
-        holder = value if issubclass(type(value), type) else attributes_of(value)
-        for name, held in (self._snapshot.copy_of(holder) or {}).items():
-            if name in names and type(held) in ATOMS and not name.startswith("_"):
-                yield Guard(home, contents(holder), name, held, None)
 
-    def _follow(self, module: Any, names: set[str], named: dict[int, Any]) -> None:
-        if (copy := self._snapshot.copy_of(held := globals_of(module))) is None:
-            return
-        known = named.setdefault(id(held), (held, set()))[1]
-        new = (names & copy.keys()) - known
-        known |= new
-        for value in map(copy.get, new):
-            if issubclass(type(value), types.ModuleType):
-                self._follow(value, names, named)
-
-    def _plain_copy(self, value: Any) -> Any:
-        copy = self._snapshot.copy_of(value)
-        if type(value) not in CONTAINERS or copy is None or len(copy) > _SMALL_CONTAINER:
-            return None
-        items = copy.values() if isinstance(copy, dict) else copy
-        return copy.copy() if ATOMS.issuperset(map(type, items)) else None
+def _is_coveys(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_COVEYS_FOLDER)
 
 
 def _names_at_import(code: types.CodeType) -> set[str]:
