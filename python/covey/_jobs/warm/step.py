@@ -84,9 +84,8 @@ class Step:
 
     @property
     def only_adds_names(self) -> bool:
-        does_more = self.assigned or self.output or self.actions
-        does_more = does_more or self.context or self.loggers.changes_any
-        return not does_more and all(c.is_attribute and not c.replaces for c in self.changes)
+        others = self.assigned, self.output, self.actions, self.context, self.loggers.changes_any
+        return not any(others) and all(c.is_attribute and not c.replaces for c in self.changes)
 
     def reads(self) -> set[str]:
         """The variables and globals that it depends on, as a mismatch names them."""

@@ -33,7 +33,11 @@ def watching(conditions: list[Any]) -> Iterator[None]:
     categories: list[type] = []
 
     def noting(notes: list[Any]) -> Any:
-        return lambda *asked: notes.append(asked[-1]) or True
+        def note(*asked: Any) -> bool:
+            notes.append(asked[-1])
+            return True
+
+        return note
 
     kind = type("Noting", (type,), {"__subclasscheck__": noting(categories)})("Any", (), {})
     text, module = (types.SimpleNamespace(match=noting(each)) for each in (texts, modules))
