@@ -35,12 +35,8 @@ class Objective(NamedTuple):
         """The training rows' weights get a mean of 1, so that their unit changes no step."""
         if weights is None:
             return cls(kind, targets)
-        return cls(
-            kind,
-            targets,
-            None,
-            torch.tensor(weights / weights[fold.train].mean(), device="cpu").float(),
-        )
+        scaled = torch.from_numpy(weights / weights[fold.train].mean())
+        return cls(kind, targets, None, scaled.float())
 
     def columns(self) -> tuple[Tensor, ...]:
         return (self.targets,) if self.row_weight is None else (self.targets, self.row_weight)
