@@ -216,3 +216,21 @@ def test_a_value_follows_into_a_loss_that_is_not_in_the_state():
     results = vary(train, "smoothing")
     assert results == [0.5, results.lineage[0].config["smoothing"]]
     assert results[1] not in (0.25, 0.5)
+
+
+def test_a_loss_of_the_jobs_own_may_have_computed_more_from_a_value():
+    class SmoothLoss(nn.Module):
+        def __init__(self, smoothing):
+            super().__init__()
+            self.smoothing, self.confidence = smoothing, 1 - smoothing
+
+        def forward(self, right, others):
+            return self.confidence * right + self.smoothing * others
+
+    def train(config):
+        loss = SmoothLoss(config["smoothing"])
+        score()
+        score()
+        return loss(1, 1)
+
+    assert "trained on without reading it" in vary(train, "smoothing")[1].message

@@ -148,10 +148,11 @@ def _attributes_holding(value: float, modules: Iterable[nn.Module]) -> Iterator[
 
 
 def _modules_in_training(parts: Parts) -> Iterable[nn.Module]:
-    """A job's loss has no state, and so is seldom among its parts."""
+    """A job's loss has no state, and so is seldom among its parts. Only PyTorch's own are taken,
+    since another may also hold what it computed from the value, such as `1 - smoothing`."""
     models = (part for part in parts.values() if isinstance(part, nn.Module))
     losses = (each for each in instances_of(nn.Module) if type(each).__name__.endswith("Loss"))
-    modules = itertools.chain(*(model.modules() for model in models), losses)
+    modules = itertools.chain(*(model.modules() for model in models), filter(_is_layer, losses))
     return {id(module): module for module in modules}.values()
 
 
