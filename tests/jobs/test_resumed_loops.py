@@ -76,6 +76,8 @@ WRONG = [
     "own.e = 0\nn = job.resume(state)\nwhile own.e < 6:\n train(n)\n own.e += 1\n"
     " n += 1\n report()",
     "e = 0\nfor _ in range(job.resume(state), 6):\n train(e)\n e += 1\n report()",
+    "job.resume(state)\nbar = tqdm(range(6), disable=True)\nfor _ in bar:\n train()\n report()",
+    "job.resume(state)\ne = 0\nwhile e < 6:\n train(e)\n e = min(e + 1, 6)\n report()",
 ]
 
 
@@ -100,10 +102,10 @@ def run_loop(config, job):
 
 
 class Supervisor:
-    """Pauses one job after each report, and spares the test a process for each turn."""
+    """Pauses one job after `every` reports, and spares the test a process for each turn."""
 
-    def __init__(self, copies):
-        self.copies, self.notices = copies, []
+    def __init__(self, copies, every=1):
+        self.copies, self.every, self.notices = copies, every, []
         self.state = self.position = b""
         self.reports = 0
         self.has_reported = False
@@ -118,13 +120,14 @@ class Supervisor:
             self.position = values[1].encode()
         if verb == "notice":
             self.notices += values
-        verdict = [b"copy", self.state] if self.copies else []
+        is_due = self.reports % self.every == 0
+        verdict = [b"copy", self.state] if self.copies and (self.every == 1 or not is_due) else []
         answers = {
             "layout": values,
             "fetch": [self.state],
             "resume": [self.reports, 0, self.reports],
             "position": [self.position],
-            "await": [b"pause"] if self.has_reported else verdict,
+            "await": [b"pause"] if self.has_reported and is_due else verdict,
         }
         return answers.get(verb, [])
 
@@ -217,3 +220,38 @@ def test_other_variables_that_start_afresh_are_named():
     after = "best = max(best, 0.5)\n seen.append(then)\n kept = kept or {}\n then = time.time_ns()"
     (supervisor := Supervisor(copies=False)).run({"loop": before + EPOCHS + after})
     assert sorted(notice.split()[3] for notice in supervisor.notices) == ["best", "kept", "seen"]
+
+
+PASSES = "for e in range(start, 4):\n train(e)\n report()\n"
+BAR = "bar = tqdm(range(start, 4), file=io.StringIO(), mininterval=0)\n"
+# Each trains passes 0 to 3, and has the variables that must be named as starting afresh.
+ORDINARY = {
+    "patience": ("bad = 0\n" + PASSES + " if e == 0: bad = 0\n else:\n  bad += 1", ["bad"]),
+    "patience in a line": ("bad = 0\n" + PASSES + " bad = bad + 1 if e else 0", ["bad"]),
+    "best count": ("best = 0\n" + PASSES + " best = max(best, e + 9)", ["best"]),
+    "best epoch": ("at = start\n" + PASSES + " if e < 2:\n  at = e\nreturn at", ["at"]),
+    "long inner loop": (
+        "best = 0.0\nfor e in range(start, 4):\n for i in range(2):\n"
+        + "  str(i).strip().lower()\n" * 50
+        + " train(e)\n report()\n best = max(best, 0.5)",
+        ["best"],
+    ),
+    "own epoch": ("own.e = 0\nfor e in range(start, 4):\n own.e = e\n train(own.e)\n report()", []),
+    "epoch in a log": ("log = {'epoch': start}\n" + PASSES + " log['epoch'] = e", []),
+    "numbered bar": (BAR + "for i, e in enumerate(bar):\n train(e)\n report()", []),
+    "bar's count": (BAR + "for e in bar:\n train(e)\n report()\n bar.set_postfix({'n': e})", []),
+    "passes left": ("left = range(4 - start)\nfor i in left:\n train(start + i)\n report()", []),
+    "steps by a varied size": (
+        "step = start * int(1e6 * config['x'])\n" + PASSES + " step += int(1e6 * config['x'])",
+        [],
+    ),
+}
+
+
+@pytest.mark.usefixtures("one_process")
+@pytest.mark.parametrize(("loop", "named"), ORDINARY.values(), ids=ORDINARY)
+def test_an_ordinary_loop_goes_on_and_hears_only_of_what_it_loses(loop, named):
+    loop = f"import io\nstart = job.resume(state)\n{loop}"
+    (supervisor := Supervisor(copies="config" in loop, every=2)).run({"loop": loop})
+    assert Path("jobs/0/passes").read_text().split() == list("0123")
+    assert [notice.split()[3] for notice in supervisor.notices] == named

@@ -1,5 +1,6 @@
 """The loops of a running function: which it is in, what they carry, and where a pass begins."""
 
+import bisect
 import dis
 import functools
 import itertools
@@ -35,6 +36,19 @@ def _is_read(step: dis.Instruction, name: str) -> bool | None:
     verbs = re.findall("LOAD(?!_FAST_AND_CLEAR)|STORE|DELETE", step.opname)
     uses = zip(verbs, _names_of(step), strict=False)
     return next((verb == "LOAD" for verb, each in uses if each == name), None)
+
+
+def _uses(steps: list[dis.Instruction]) -> Iterator[tuple[str, bool]]:
+    """Each name, with whether it is read or replaced. An attribute or a key begins with a dot."""
+    for step, following in itertools.pairwise([*steps, *steps[-1:]]):
+        is_store = step.opname.startswith("STORE_") or (
+            step.opname == "LOAD_CONST" and following.opname == "STORE_SUBSCR"
+        )
+        for name in _names_of(step):
+            if step.opcode in _OF_A_VARIABLE:
+                yield name, _is_read(step, name) is not False
+            else:
+                yield name if step.opname.endswith(("GLOBAL", "NAME")) else f".{name}", not is_store
 
 
 def line_of(frame: types.FrameType) -> list[Any]:
@@ -75,8 +89,8 @@ class Place:
 
     def will_read(self, name: str) -> bool:
         """Whether the function may read the variable before it assigns to it."""
-        index = {step.offset: at for at, step in enumerate(self._steps)}
-        pending, seen = [sum(offset <= self._offset for offset in index) - 1], set()
+        offsets = [step.offset for step in self._steps]
+        pending, seen = [bisect.bisect(offsets, self._offset) - 1], set()
         is_replaced = False
         while pending:
             if (at := pending.pop()) in seen or at == len(self._steps):
@@ -89,7 +103,8 @@ class Place:
             elif step.opname == "GET_ITER" and self._steps[at + 1].opname == "FOR_ITER":
                 pending.append(at + 2)  # a loop is taken to run at least once
             else:
-                pending += [index[step.argval]] if step.opcode in _JUMPS else []
+                if step.opcode in _JUMPS:  # perhaps to an EXTENDED_ARG, which is left out
+                    pending.append(bisect.bisect_left(offsets, step.argval))
                 pending += [] if step.opname.startswith(_NEVER_FALL_THROUGH) else [at + 1]
         is_shared = name in (*self.code.co_cellvars, *self.code.co_freevars)
         return not is_replaced and (is_shared or name not in self.code.co_varnames)
@@ -104,6 +119,31 @@ class Place:
         spans = [range(start, end) for start, end, line in self.code.co_lines() if line in lines]
         steps = (step for step in self._steps if any(step.offset in span for span in spans))
         return {name for s in steps if s.opcode not in _OF_A_VARIABLE for name in _names_of(s)}
+
+    def reassigned(self) -> set[str]:
+        """What the loops around it reset or choose, as they do a best epoch, and not only count."""
+        back = [jump for jump in self._jumps() if jump.argval <= self._offset <= jump.offset]
+        steps = [s for s in self._steps if any(j.argval <= s.offset <= j.offset for j in back)]
+        lines = {at: line for start, end, line in self.code.co_lines() for at in range(start, end)}
+        names = set()
+        for _, group in itertools.groupby(steps, lambda step: lines[step.offset]):
+            uses = set(_uses(line := list(group)))
+            chooses = any(
+                step.argval in ("max", "min") or ("JUMP" in step.opname and "IF" in step.opname)
+                for step in line
+            )
+            replaced = {name for name, is_read in uses if not is_read}
+            names |= {name for name in replaced if chooses or (name, True) not in uses}
+        return names
+
+    def replaced_at_once(self) -> set[str]:
+        """What it replaces before any other code can read that, as in `self.epoch = epoch`."""
+        steps = itertools.takewhile(
+            lambda step: "CALL" not in step.opname and step.opcode not in _JUMPS,
+            (step for step in self._steps if step.offset >= self._offset),
+        )
+        first_uses = dict(reversed(list(_uses(list(steps)))))
+        return {name for name, is_read in first_uses.items() if not is_read}
 
     def later_loops(self) -> list[range]:
         """The offsets of the loops that begin after it, and that report, if any plainly does."""

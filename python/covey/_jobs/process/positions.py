@@ -26,6 +26,7 @@ from covey._search.states import Parts
 
 _DEEPEST = 3
 _LEAST_CLOCK = 10**9  # a whole number from here on is a time, rather than a count
+_BAR = "tqdm"  # whose count lags behind by a time
 
 Values = dict[str, Any]  # by "function:variable.attribute"
 Moment = enum.IntEnum("Moment", "PASS STEP SCORE")  # what the job is about to begin
@@ -47,6 +48,10 @@ def _summary(value: Any) -> Any:
         return int(value)
     if issubclass(kind, float):
         return repr(float(value))
+    if kind is range:
+        return repr(value)
+    if kind.__name__.startswith(_BAR):
+        return f"{_BAR} of {_summary(frames.contents(value).get('total'))}"
     return f"a list of {len(value)}" if kind is list else kind.__name__
 
 
@@ -79,6 +84,9 @@ class Position:
     # Attributes that do not steer the loop. Code that covey does not read may reset them in each
     # pass, so they may start afresh where another counter is right.
     unsure: list[str]
+    # What the loop resets or chooses, such as a count of bad epochs. It tells nothing of the place.
+    reassigned: list[str]
+    has_copied: bool
 
     def _counts_the_rest(self, key: str, now: Values) -> bool:
         header = self.headers.get(key, {})
@@ -91,13 +99,16 @@ class Position:
         other = [key for key in keys if now[key] != self.values[key]]
         afresh = [key for key in other if now[key] == self.first.get(key)]
         counters = [key for key in other if type(self.values[key]) is int]
-        if is_copy:  # a donor may have taken more steps, as with another batch size
+        own = {key for key in self.values if key in now and not key.startswith(":")}
+        if is_copy or self.has_copied:  # with another batch size, a pass has more or fewer steps
             plain = (self.resumes_at, self.resumes_at + 1)
-            counters = [key for key in counters if key in afresh or now[key] in plain]
-        own = [key for key in keys if not key.startswith(":")]
-        if any(type(self.values[key]) is int and key not in other for key in own):
-            counters = [key for key in counters if key not in afresh or key not in self.unsure]
-        return counters, [key for key in afresh if key not in counters]
+            counters = [k for k in counters if k in afresh or now[k] in plain or k not in own]
+        if any(type(self.values[key]) is int for key in own - {*other, *self.reassigned}):
+            excused = {*self.reassigned, *(key for key in afresh if key in self.unsure)}
+            counters = [key for key in counters if key not in excused]
+        chosen = {key for key in self.reassigned if type(self.values.get(key)) is int}
+        lost = {*afresh, *(() if is_copy else chosen.difference(self.unsure))}
+        return counters, [key for key in other if key in lost and key not in counters]
 
 
 class Positions:
@@ -114,7 +125,7 @@ class Positions:
         self._began_at = 0
         self._reported: dict[types.FrameType, Place] = {}
         self._expected: Position | None = None
-        self._is_copy = self._has_stepped = False
+        self._is_copy = self._has_copied = self._has_stepped = False
         self._problem = ""
         self._tracing: Tracing | None = None
         self._hook: Any = None
@@ -203,7 +214,7 @@ class Positions:
     def before_copy(self) -> None:
         """What follows a copy, such as a new batch size, is no progress."""
         self._note()
-        self._latest = {}
+        self._latest, self._has_copied = {}, True
 
     def at_report(self) -> None:
         """Call it at the report from which the job is to go on."""
@@ -212,7 +223,8 @@ class Positions:
     def at_pause(self, moment: Moment, resumes_at: int) -> str:
         """Gives the position. Only what lasts from the report to the pause can be lost."""
         now = self._note()
-        position = Position(resumes_at, moment, [], scheduler_steps(self._parts), {}, {}, [])
+        steps = scheduler_steps(self._parts)
+        position = Position(resumes_at, moment, [], steps, {}, {}, [], [], self._has_copied)
         for frame in filter(self._reported.__contains__, _stack()):
             position.lines.append(line_of(frame))
             self._add_variables(position, now, self._reported[frame], Place(frame))
@@ -223,6 +235,7 @@ class Positions:
         start, loops = f"{place.code.co_name}:", before.loop_variables()
         lasting = loops.keys() & place.loop_variables().keys()
         steering = before.names_in_conditions()
+        reassigned, replaced = before.reassigned(), place.replaced_at_once()
         own = {key: key.removeprefix(start) for key in now if key.startswith(start)}
         for key, name in own.items():
             if name in lasting:
@@ -233,8 +246,12 @@ class Positions:
                     header = {k: now[k] for k in own if own[k].rpartition(".")[2] in loops[name]}
                     position.headers[key] = None if "resume" in loops[name] else header
             elif key in self._changed:
-                variable = name.partition(".")[0]
+                variable, (_, dot, last) = name.partition(".")[0], name.rpartition(".")
+                if dot and last not in steering:
+                    if dot + last in replaced or str(now[key.rpartition(".")[0]]).startswith(_BAR):
+                        continue
+                    position.unsure.append(key)
                 if before.will_read(variable) and place.will_read(variable):
                     position.values[key] = now[key]
-                if "." in name and name.rpartition(".")[2] not in steering:
-                    position.unsure.append(key)
+                if dot + last in reassigned:
+                    position.reassigned.append(key)
