@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -22,6 +24,8 @@ import threadpoolctl
 import torch
 
 import covey
+from covey._base import libwatch
+from covey._jobs.warm.restart import Restart
 from fake_gpus import Card
 
 # As with an extension module, a second import of such a package in one process would fail.
@@ -117,7 +121,12 @@ def make_effects():
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as endpoint:
             endpoint.sendto(b"x", "socket")
 
-    # The last two raise if they are done twice.
+    def serve():
+        with socket.socket(socket.AF_UNIX) as endpoint:
+            endpoint.bind("new")
+            endpoint.listen()
+
+    # The last four raise if they are done twice.
     return {
         "thread": in_thread,
         "c": in_c,
@@ -125,6 +134,8 @@ def make_effects():
         "fork": lambda: os.wait() if os.fork() else os._exit(append() or 0),
         "socket": send,
         "report": lambda: covey.job().report({"x": 1}),
+        "bind": serve,
+        "mknod": lambda: os.mknod("new"),
         "mkdir": lambda: os.mkdir("new"),
         "rename": lambda: os.rename("old", "new"),
     }
@@ -151,7 +162,7 @@ def test_a_job_that_needs_a_cold_start_has_no_effect_twice(install, what):
     assert Path("effects").read_text() == "x" * (what in ("thread", "c", "program", "fork"))
 
 
-def test_a_job_that_does_without_a_compiled_package_starts_again_only_once(install):
+def test_a_job_that_does_without_a_compiled_package_starts_again_only_once(install, caplog):
     install(common=ONLY_ONCE, one=ONLY_ONCE, other=ONLY_ONCE)
 
     def work(name):
@@ -162,6 +173,58 @@ def test_a_job_that_does_without_a_compiled_package_starts_again_only_once(insta
     found = in_turn(work, ["one", "other", "one", "other"], dir="d")
     assert found == [(False, False)] * 2 + [(True, False)] * 2
     assert os.listdir("d/logs") == ["1.log"]
+    assert "will run again" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_job_that_is_being_stopped_saves_its_work_and_does_not_start_again(install, frozen):
+    install(compiled=ONLY_ONCE)
+
+    def save(*_):
+        Path("saved").write_text(str(signal.getitimer(signal.ITIMER_VIRTUAL)[0] > 0))
+        sys.exit(1)
+
+    def work(index):
+        if index:
+            signal.signal(signal.SIGTERM, save)
+            with libwatch.searching():
+                frozen.unlink(missing_ok=True)
+            while True:
+                time.sleep(0.01)
+        return take("compiled")
+
+    with pytest.raises(covey.JobsFailed, match="timed out"):
+        in_turn(work, range(2), timeout=0.1, dir="d")
+    assert Path("saved").read_text() == "True"  # in the attempt that was held
+    assert "attempt 2" not in Path("d/logs/1.log").read_text()
+
+
+def test_no_thread_has_an_effect_while_another_asks_to_start_again(install):
+    install(compiled=ONLY_ONCE)
+
+    def work(index):
+        if not index:
+            return take("compiled")
+        # A run that does not answer stands in for a slow one.
+        os.environ["COVEY_JOB"] = f"slow-{os.getpid()}-{os.urandom(8).hex()}/1"
+        with libwatch.searching():
+            run = socket.socket(socket.AF_UNIX)
+            run.bind(f"\0covey/{os.environ['COVEY_JOB'][:-2]}")
+            run.listen()
+        (restart := Restart()).hold(b"", "")
+        asks = threading.Thread(target=Path("first").touch)
+        goes_on = threading.Thread(target=lambda: (take("compiled"), Path("second").touch()))
+        asks.start()
+        with run.accept()[0]:
+            goes_on.start()
+            goes_on.join(0.3)
+            found = os.path.exists("first"), os.path.exists("second")
+        asks.join(), goes_on.join(), restart.release()
+        return found
+
+    assert in_turn(work, range(2))[1] == (False, False)
+    assert os.path.exists("first")
+    assert os.path.exists("second")
 
 
 def test_what_changes_nothing_outside_a_job_leaves_it_warm(install):
@@ -524,7 +587,9 @@ def make_changes():
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["", ONLY_ONCE], ids=["plain", "only_once"])
 @pytest.mark.parametrize("what", make_changes())
-def test_a_job_that_changes_something_before_an_import_sees_the_effect(install, what, start):
+def test_a_job_that_changes_something_before_an_import_sees_the_effect(
+    install, caplog, what, start
+):
     source, change, expected = make_changes()[what]
     base = """
         X = 1
@@ -546,6 +611,7 @@ def test_a_job_that_changes_something_before_an_import_sees_the_effect(install, 
     assert [is_warm for is_warm, _ in found] == [False, True, False]
     assert found[1][1] != found[2][1] == expected
     assert Path("d/logs/2.log").exists() == bool(start)  # which says that it has run again
+    assert "will run again" not in caplog.text
 
 
 def test_a_setting_that_an_import_does_not_read_keeps_a_job_warm(install):

@@ -24,6 +24,7 @@ class Restart(ctypes.Structure):
         ("pid", ctypes.c_int64),
         ("run", ctypes.c_char_p),
         ("questions", ctypes.c_char_p),
+        ("answers", ctypes.c_char_p),
         ("length", ctypes.c_int64),
         ("answers_length", ctypes.c_int64),
     )

@@ -100,6 +100,9 @@ static covey_status serve(text *answer, supervisor *s, attempt *a, field message
     } else if (equal(verb, "imports")) {
         take_imports(s, a, take_field(&message));
     } else if (equal(verb, "outcome")) {
+        field rest = message;
+        if (a->stopped && equal(take_string(&rest), "stale")) /* it may be saving its work */
+            return FAIL(COVEY_CANCELLED, "the job is being stopped");
         take_outcome(s, a, message);
     } else {
         return FAIL(COVEY_SYSTEM, "this run's covey does not know \"%.40s\"", verb);

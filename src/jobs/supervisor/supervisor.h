@@ -43,7 +43,7 @@
  *   inputs TOKEN SIGHTINGS                   (each of jobs/watch/watch.h, and then its name)
  *   imports TOKEN NEWS                       (for the Python server)
  *   outcome TOKEN returned|raised|unsaved|stale RESULT_BYTES GPU_PEAK MESSAGE TRACE DETAILS SUMMARY
- *           IGNORES_SIGTERM                  (a stale job runs again, from a cold start)
+ *           IGNORES_SIGTERM                  (a stale job runs again, cold, unless it is refused)
  *   cancel ID...
  * Or the answer is "refused MESSAGE STATUS".
  *

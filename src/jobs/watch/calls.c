@@ -14,6 +14,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 enum { NO_DESCRIPTOR = INT_MAX };
@@ -154,6 +156,14 @@ static const char *to_make_or_remove(int folder, const char *name, bool makes, c
     return name;
 }
 
+/* A socket with a path leaves a file, and a second one could not have that path. */
+static void before_bind(const struct sockaddr *to, socklen_t size, const void *caller)
+{
+    if (to && size > offsetof(struct sockaddr_un, sun_path) && to->sa_family == AF_UNIX &&
+        to->sa_data[0])
+        before_effect(caller);
+}
+
 #define TO_MAKE(folder, name) to_make_or_remove(folder, name, true, CALLER)
 #define TO_REMOVE(folder, name) to_make_or_remove(folder, name, false, CALLER)
 #define TO_CHANGE(name) (before_change(name, CALLER), name)
@@ -227,11 +237,14 @@ TEST(int, eaccess, (file_name p, int mode), AT_FDCWD, p, mode)
 EFFECT(int, rmdir, (file_name p), p)
 EFFECT(int, mkdirat, (int at, file_name p, mode_t mode), at, p, mode)
 EFFECT(int, mkfifo, (file_name p, mode_t mode), p, mode)
+EFFECT(int, mkfifoat, (int at, file_name p, mode_t mode), at, p, mode)
 EFFECT(int, symlink, (file_name from, file_name p), from, p)
 EFFECT(int, symlinkat, (file_name from, int at, file_name p), from, at, p)
 EFFECT(int, linkat, (int from_at, file_name from, int at, file_name p, int flags), from_at, from, at, p, flags)
 EFFECT(int, mkstemp, (char *p), p)
 EFFECT(int, mkstemp64, (char *p), p)
+EFFECT(int, mkostemp, (char *p, int flags), p, flags)
+EFFECT(int, mkostemp64, (char *p, int flags), p, flags)
 EFFECT(char *, mkdtemp, (char *p), p)
 EFFECT(FILE *, freopen, (file_name p, const char *mode, FILE *stream), p, mode, stream)
 EFFECT(FILE *, freopen64, (file_name p, const char *mode, FILE *stream), p, mode, stream)
@@ -246,6 +259,17 @@ EFFECT(FILE *, popen, (const char *command, const char *mode), command, mode)
 EFFECT(int, execvp, (file_name p, char *const arguments[]), p, arguments)
 EFFECT(int, posix_spawnp, (pid_t *pid, file_name p, const posix_spawn_file_actions_t *actions, const posix_spawnattr_t *attributes, char *const arguments[], char *const variables[]), pid, p, actions, attributes, arguments, variables)
 WRAP(pid_t, fork, (void), (before_effect(CALLER), real()))
+WRAP(int, bind, (int fd, __CONST_SOCKADDR_ARG to, socklen_t size), (before_bind(to.__sockaddr__, size, CALLER), real(fd, to, size)))
+
+/* Which of these names the C library has depends on its version. */
+#define DIRECT_EFFECT(symbol, parameters, ...)                                                     \
+    COVEY_API int watched_##symbol parameters __asm__(#symbol);                                    \
+    int watched_##symbol parameters { before_effect(CALLER); return (int)syscall(__VA_ARGS__); }
+DIRECT_EFFECT(mknod, (file_name p, mode_t mode, dev_t device), SYS_mknodat, AT_FDCWD, p, mode, device)
+DIRECT_EFFECT(mknodat, (int at, file_name p, mode_t mode, dev_t device), SYS_mknodat, at, p, mode, device)
+DIRECT_EFFECT(__xmknod, (int v, file_name p, mode_t mode, dev_t *device), SYS_mknodat, ((void)v, AT_FDCWD), p, mode, *device)
+DIRECT_EFFECT(__xmknodat, (int v, int at, file_name p, mode_t mode, dev_t *device), SYS_mknodat, ((void)v, at), p, mode, *device)
+DIRECT_EFFECT(renameat2, (int from_at, file_name from, int at, file_name p, unsigned flags), SYS_renameat2, from_at, from, at, p, flags)
 /* NOLINTEND */
 /* clang-format on */
 

@@ -40,7 +40,8 @@ static struct journal {
     bool is_child, is_trial;
 } journal, before_trial;
 
-static _Thread_local bool thread_is_searching;
+/* Any other model may allocate on a read. */
+static _Thread_local bool thread_is_searching __attribute__((tls_model("initial-exec")));
 
 bool covey_watch_start(const char *path, const char *ignored)
 {

@@ -55,8 +55,8 @@ COVEY_API int64_t covey_watch_first_changed(const char *paths, const int64_t *st
 /* What a job asks of its run in order to start again, just before it kills itself. */
 typedef struct restart {
     int64_t pid;
-    const char *run; /* an abstract socket's name */
-    const char *questions;
+    const char *run;                 /* an abstract socket's name */
+    const char *questions, *answers; /* with any other answers, the job goes on */
     int64_t length, answers_length;
 } restart;
 
@@ -66,6 +66,8 @@ COVEY_API bool covey_watch_had_effect(void);
 /* Until it is called with NULL, the job starts again before its first effect, or after `seconds` of
  * CPU time from the first call. `r` must stay valid for good. */
 COVEY_API void covey_watch_hold(const restart *r, int seconds);
+/* Returns if the job is not held, or if its run refuses, which ends the hold for good. `r` may be
+ * NULL, for the hold's. */
 COVEY_API void covey_watch_start_again(const restart *r);
 
 /* effects.c. `caller` is the address that the hidden function returns to. */

@@ -19,6 +19,7 @@ from covey._jobs import returning
 from covey._jobs.pickling.pickler import PickleData
 from covey._jobs.results import STOPPED, Failure
 from covey._jobs.run.supervisor import RunRequest, Supervisor
+from covey._jobs.warm.restart import COLD_START
 
 logger = logging.getLogger("covey")
 
@@ -109,7 +110,8 @@ class Run(Supervisor):
             else:
                 if verb == "requeued":
                     index, reason = int(fields[1]), wire.text(fields[2])
-                    notify(f"job {index} will run again: {reason}")
+                    if not reason.startswith(COLD_START):
+                        notify(f"job {index} will run again: {reason}")
                 return verb, int(fields[1]), fields[2:]
         if self._channel.ended and not self.is_over:
             self._note_end("the run's supervisor was killed, and its jobs with it")

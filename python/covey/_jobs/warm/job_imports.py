@@ -92,7 +92,7 @@ class JobImports:
         if names := {step.root for step in self._awaited}:
             reason = f"{min(names)} was not among its first imports"
             news = self._pack(Misfit(names, reason, self._imported.server, is_unused=True))
-            self._restart.hold(news, f"it needs a cold start, since {reason}")
+            self._restart.hold(news, reason)
         else:
             self._restart.release()
 
@@ -116,9 +116,9 @@ class JobImports:
             return sys.modules[spec.name] if spec.name in sys.modules else loading.load(spec)
         _explain(spec.name, mismatch.reason)
         if not step.can_run_twice:
-            reason = f"it needs its own import of {mismatch.step.root}, since {mismatch.reason}"
+            reason = f"it needs its own import of {mismatch.step.root}: {mismatch.reason}"
             self._restart.now(self._pack(self._misfit(mismatch)), reason)
-            raise ImportError(f"the job has ended, and {reason}", name=spec.name)
+            raise ImportError(f"the job cannot start again, and {reason}", name=spec.name)
         if mismatch.is_of_files and mismatch.step not in self._outdated:
             self._outdated.add(mismatch.step)
             self._tell(self._misfit(mismatch))

@@ -12,6 +12,8 @@ from covey._base import libwatch, wire
 
 # A held job also starts again after this much CPU time, so that little work is done twice.
 LONGEST_HOLD = 30
+# Every reason starts so. It gets no warning, since nothing is lost and the job did nothing wrong.
+COLD_START = "a cold start was needed"
 
 
 class Restart:
@@ -25,10 +27,12 @@ class Restart:
         vars(tempfile)["_get_default_tempdir"] = libwatch.searching()(probe)
 
     def _prepare(self, news: bytes, reason: str) -> libwatch.Restart:
+        reason = f"{COLD_START}, since {reason}"
         each = ("imports", self._token, news), ("outcome", self._token, "stale", 0, 0, reason)
         questions, answers = wire.messages(each), wire.messages([["ok"], ["ok"]])
         run = f"covey/{self._run}".encode()
-        self._kept.append(libwatch.Restart(self._pid, run, questions, len(questions), len(answers)))
+        lengths = len(questions), len(answers)
+        self._kept.append(libwatch.Restart(self._pid, run, questions, answers, *lengths))
         return self._kept[-1]
 
     def hold(self, news: bytes, reason: str) -> None:
@@ -45,6 +49,6 @@ class Restart:
             libwatch.library().covey_watch_hold(None, 0)
 
     def now(self, news: bytes, reason: str) -> None:
-        """It returns only if the job is not held. It raises nothing, which could be caught."""
+        """It returns only if that is too late. It raises nothing, which could be caught."""
         if self.is_held:
             libwatch.library().covey_watch_start_again(self._prepare(news, reason))
