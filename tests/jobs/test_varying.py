@@ -234,3 +234,41 @@ def test_a_loss_of_the_jobs_own_may_have_computed_more_from_a_value():
         return loss(1, 1)
 
     assert "trained on without reading it" in vary(train, "smoothing")[1].message
+
+
+class Smoothing(nn.Module):
+    def __init__(self, amount):
+        super().__init__()
+        self.smoothing = amount
+        self.scale = 8**-0.5
+
+    def forward(self):
+        return self.smoothing
+
+
+class FromTheArgument(Smoothing):
+    def __init__(self, amount):
+        super().__init__(amount)
+        self.smoothing = amount
+        self.share = amount / 9
+
+
+class FromTheAttribute(Smoothing):
+    def __init__(self, amount):
+        super().__init__(amount)
+        self.confidence = 1 - self.smoothing
+
+
+@pytest.mark.parametrize("kind", [Smoothing, FromTheArgument, FromTheAttribute])
+def test_a_module_in_the_state_gets_a_value_unless_it_computed_more_from_it(kind):
+    def train(config):
+        model = kind(config["smoothing"])
+        for _ in range(2):
+            score({"model": model})
+        return model()
+
+    results = vary(train, "smoothing")
+    if kind is Smoothing:
+        assert results[1] == results.lineage[0].config["smoothing"] != 0.25
+    else:
+        assert "trained on without reading it" in results[1].message

@@ -64,6 +64,31 @@ def strings_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(each for each in constants if type(each) is str and len(each) < 200)
 
 
+def _loads_and_others(code: types.CodeType) -> Iterator[tuple[str, Any]]:
+    """From Python 3.13, one instruction may load two variables."""
+    for step in instructions(code):
+        if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            yield from (("LOAD_FAST", name) for name in names)
+        else:
+            yield step.opname, step.argval
+
+
+@functools.lru_cache(maxsize=1024)
+def computes_from(code: types.CodeType, attribute: str) -> bool:
+    """Whether it does arithmetic with the attribute, or with a variable that it stores there."""
+    steps, names, operands = list(_loads_and_others(code)), {attribute}, set()
+    for (first, name), (second, other), (third, last) in zip(
+        steps, steps[1:], steps[2:], strict=False
+    ):
+        if (first, second, third, last) == ("LOAD_FAST", "LOAD_FAST", "STORE_ATTR", attribute):
+            names.add(name)
+        if third.startswith(("BINARY_", "UNARY_NEGATIVE")) and second.startswith("LOAD_"):
+            operands.add(other if second in ("LOAD_FAST", "LOAD_ATTR") else None)
+            operands.add(name if first in ("LOAD_FAST", "LOAD_ATTR") else None)
+    return not names.isdisjoint(operands)
+
+
 def captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable has no value yet

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from covey._base import nested
-from covey._base.bytecode import is_library, names_in, own_classes
+from covey._base.bytecode import computes_from, is_library, names_in, own_classes
 from covey._base.heap import instances_of
 from covey._search import lineage
 from covey._search.lineage import Values
@@ -53,6 +53,12 @@ class Attribute:
         holder = self.holder()
         is_users = isinstance(holder, nn.Module) and not _is_layer(holder)
         return not is_users or self._name in _names_in_use(type(holder))
+
+    def has_derived_values(self) -> bool:
+        """True if its holder's `__init__` computed more from it, such as `1 - smoothing`."""
+        makers = (vars(base).get("__init__") for base in own_classes(type(self.holder())))
+        codes = (getattr(inspect.unwrap(maker), "__code__", None) for maker in makers if maker)
+        return any(code and computes_from(code, self._name) for code in codes)
 
     def obstacle(self, bounds: Range) -> str | None:
         try:
@@ -233,7 +239,9 @@ class Hyperparameters:
             if isinstance(holder, Option) and any(holder.optimizers[0] is p for p in parts.values())
         ]
         options = known or options_holding(value, parts, floats_in(self._config))
-        return [*options, *_attributes_holding(value, _modules_in_training(parts))]
+        attributes = list(_attributes_holding(value, _modules_in_training(parts)))
+        # Setting only those would make half of the change, so the job must make all of it.
+        return [] if any(a.has_derived_values() for a in attributes) else [*options, *attributes]
 
     def holders(self, key: str) -> list[Option | Attribute]:
         """The options and attributes that apply the key's value. With none, the job applies it."""
