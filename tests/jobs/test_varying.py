@@ -269,6 +269,6 @@ def test_a_module_in_the_state_gets_a_value_unless_it_computed_more_from_it(kind
 
     results = vary(train, "smoothing")
     if kind is Smoothing:
-        assert results[1] == results.lineage[0].config["smoothing"] != 0.25
+        assert results[1] == results.lineage[-1].config["smoothing"] != 0.25
     else:
         assert "trained on without reading it" in results[1].message
