@@ -56,7 +56,8 @@ class Attribute:
 
     def has_derived_values(self) -> bool:
         """True if its holder's `__init__` computed more from it, such as `1 - smoothing`."""
-        makers = (vars(base).get("__init__") for base in own_classes(type(self.holder())))
+        kind: Any = type(self.holder())
+        makers = (vars(base).get("__init__") for base in own_classes(kind))
         codes = (getattr(inspect.unwrap(maker), "__code__", None) for maker in makers if maker)
         return any(code and computes_from(code, self._name) for code in codes)
 
