@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
+import textwrap
 
 import pytest
 
@@ -87,3 +88,21 @@ def loopback_only():
         pytest.skip("`make test-offline` runs it, where there is no network")
     links = json.loads(subprocess.check_output(["ip", "-json", "link", "show", "up"]))
     assert [link["ifname"] for link in links if link] == ["lo"]
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes installed modules, each of which knows the process that imported it."""
+    (site := tmp_path / "site").mkdir()
+    monkeypatch.syspath_prepend(site)
+
+    def write(**sources):
+        for name, source in sources.items():
+            path = site / f"{name.replace('__', '/', 1)}.py"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(f"import os, sys\nPID = os.getpid()\n{textwrap.dedent(source)}\n")
+        (site / "all-1.dist-info").mkdir(exist_ok=True)
+        lines = [f"{path.relative_to(site)},," for path in site.rglob("*.py")]
+        (site / "all-1.dist-info/RECORD").write_text("\n".join(lines))
+
+    return write
