@@ -64,12 +64,16 @@ def strings_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(each for each in constants if type(each) is str and len(each) < 200)
 
 
+def names_of(step: dis.Instruction) -> list[str]:
+    """From Python 3.13, one instruction may load or store two variables."""
+    values = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return [value for value in values if type(value) is str]
+
+
 def _loads_and_others(code: types.CodeType) -> Iterator[tuple[str, Any]]:
-    """From Python 3.13, one instruction may load two variables."""
     for step in instructions(code):
         if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            yield from (("LOAD_FAST", name) for name in names)
+            yield from (("LOAD_FAST", name) for name in names_of(step))
         else:
             yield step.opname, step.argval
 

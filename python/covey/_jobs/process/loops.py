@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from covey._base.bytecode import instructions
+from covey._base.bytecode import instructions, names_of
 
 _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 _OF_A_VARIABLE = frozenset([*dis.haslocal, *dis.hasfree])
@@ -22,19 +22,13 @@ _OF_A_TARGET = ("UNPACK_", "STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLO
 _instructions = functools.lru_cache(maxsize=64)(instructions)
 
 
-def _names_of(step: dis.Instruction) -> list[str]:
-    """From Python 3.13, one instruction may load or store two variables."""
-    values = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-    return [value for value in values if type(value) is str]
-
-
 def _is_read(step: dis.Instruction, name: str) -> bool | None:
     """Whether the instruction reads the variable or replaces it. None if it does neither."""
     if step.opcode not in _OF_A_VARIABLE:
         return None
     # A comprehension only sets aside the variable that has its own one's name.
     verbs = re.findall("LOAD(?!_FAST_AND_CLEAR)|STORE|DELETE", step.opname)
-    uses = zip(verbs, _names_of(step), strict=False)
+    uses = zip(verbs, names_of(step), strict=False)
     return next((verb == "LOAD" for verb, each in uses if each == name), None)
 
 
@@ -44,7 +38,7 @@ def _uses(steps: list[dis.Instruction]) -> Iterator[tuple[str, bool]]:
         is_store = step.opname.startswith("STORE_") or (
             step.opname == "LOAD_CONST" and following.opname == "STORE_SUBSCR"
         )
-        for name in _names_of(step):
+        for name in names_of(step):
             if step.opcode in _OF_A_VARIABLE:
                 yield name, _is_read(step, name) is not False
             else:
@@ -79,8 +73,8 @@ class Place:
                 start = min(start for start, _, each in self.code.co_lines() if each == line)
                 header = [step for step in self._steps[:at] if step.offset >= start]
                 yield (
-                    [name for step in stores for name in _names_of(step)],
-                    {name for step in header for name in _names_of(step)},
+                    [name for step in stores for name in names_of(step)],
+                    {name for step in header for name in names_of(step)},
                 )
 
     def loop_variables(self) -> dict[str, set[str]]:
@@ -118,7 +112,7 @@ class Place:
         lines = {self._line_at(jump.offset) for jump in past}
         spans = [range(start, end) for start, end, line in self.code.co_lines() if line in lines]
         steps = (step for step in self._steps if any(step.offset in span for span in spans))
-        return {name for s in steps if s.opcode not in _OF_A_VARIABLE for name in _names_of(s)}
+        return {name for s in steps if s.opcode not in _OF_A_VARIABLE for name in names_of(s)}
 
     def reassigned(self) -> set[str]:
         """What the loops around it reset or choose, as they do a best epoch, and not only count."""
@@ -149,7 +143,7 @@ class Place:
         """The offsets of the loops that begin after it, and that report, if any plainly does."""
         backward = (jump for jump in self._jumps() if self._offset < jump.argval <= jump.offset)
         loops = [range(jump.argval, jump.offset + 1) for jump in backward]
-        reports = [step.offset for step in self._steps if "report" in _names_of(step)]
+        reports = [step.offset for step in self._steps if "report" in names_of(step)]
         return [loop for loop in loops if any(offset in loop for offset in reports)] or loops
 
     def before_next_pass(self, frame: types.FrameType, action: Callable[[], None]) -> None:
